@@ -161,7 +161,8 @@ def write_inputs(folder: Path, text: str, scale: int) -> None:
     write("few.jsonl", ({"text": text} for text in few[::2]))
     write("spam.jsonl", ({"text": f"加微信领红包{text[::-1]}"} for text in few[1::2]))
     write("prompts.jsonl", ({"text": text[:12]} for text in few[: 20 * scale]))
-    write("pairs.jsonl", ({"prompt": text[:10], "completion": text[10:16]} for text in few))
+    dense = ("".join(text.split()) for text in few)
+    write("pairs.jsonl", ({"prompt": text[:10], "completion": text[10:16]} for text in dense))
     ratings = [{"key": str(n), "source": "web", "fluency": 3, "junk": False} for n in range(1000 * scale)]
     who = {"format": 1, "corpus": "c", "name": "c", "rater": "r", "browser": "b", "saved": 1}
     write("ratings.json", [who | {"ratings": ratings}])
