@@ -61,7 +61,7 @@ def report(shape: str, to: str, streams: int, chip: str, gib: float) -> None:
     ):
         weights = loading.load_weights(stored, mesh, backend.matrix)
     card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": gib * 2**30 * GPU_MEMORY_SHARE})
-    cache = cache_shape(stored, spread(stored, [card], None, streams).cells)
+    cache = cache_shape(stored, spread(stored, [card], None, streams).cells, backend)
     for tokens in backend.buckets[0], backend.buckets[-1]:
         keys = streams * stored.config.seq_len + backend.buckets[-1]
         batch = Batch(*[abstract((tokens,))] * 4, *[abstract((keys,))] * 2)

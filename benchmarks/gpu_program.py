@@ -32,12 +32,9 @@ def faults(config: Config, plan: Plan, compiled: Any) -> list[str]:
 
 
 def attention_faults(compiled: Any) -> Iterator[str]:
-    calls = [call for call in compiled_program.library_calls(compiled) if "cudnn$fmha" in call[0]]
-    backward = [results for name, results in calls if "Backward" in name]
-    if len(backward) != 1 or len(calls) == 1:
+    kernels = ("flash_output_kernel", "flash_query_kernel", "flash_key_kernel")
+    if not all(name in compiled.as_text() for name in kernels):
         yield "attention is not fused, forward and backward"
-    elif sum(len(array.shape) == 4 for array in backward[0]) > 3:
-        yield "attention computes a gradient for its mask, as it does before jax 0.11"
 
 
 def matmul_faults(compiled: Any) -> Iterator[str]:
@@ -85,7 +82,7 @@ def needs(program: Program, plan: Plan) -> list[Need]:
         gram, turns = program.work.hidden_size**2, math.ceil(layers / plan.data)
         found += [
             Need("all-to-all", False, 2 * FLOAT32 * turns * whole.matrices),
-            Need("reduce-scatter", True, FLOAT32 * gram / plan.tensor, rounds),
+            Need("reduce-scatter", True, NARROW * gram / plan.tensor, rounds),
             Need("all-gather", True, NARROW * gram, 2 * rounds),
             Need("all-reduce", True, FLOAT32 * matrices, matrices),  # their norms, which XLA may join
         ]

@@ -13,6 +13,7 @@ import jax
 
 from ascend_bridge.runner.plan import MUON_TURNS
 from pangu_jax.config import Config
+from pangu_jax.model.attention import hopper_attention
 from pangu_jax.model.blocked_attention import blocked_attention
 from pangu_jax.model.kernels import Target, activation_dtype, kernels_for
 from pangu_jax.model.weights import weight_specs
@@ -32,6 +33,8 @@ MEMORY_ERROR = 1.15  # a plan that the user set whole is tried, unless it is fur
 SUGGESTED = ("h100", "v5p", "ascend910")  # to those who have no accelerator
 TPU_KINDS = {"TPU v4": "v4", "TPU v5 lite": "v5e", "TPU v5": "v5p", "TPU v6 lite": "v6e"}
 WITHOUT_BFLOAT16 = ("t4", "v100", "ascend910")
+HOPPERS = ("h100", "h200")
+HOPPER_PACE = 1.4  # fitted to the steps that benchmarks/gpu.py times on one H100
 ASCEND_RUNNER = Software(
     splits_sequence=False,
     gathers_once=True,
@@ -110,6 +113,11 @@ def program_of(config: Config, hardware: Hardware, target: Target | None = None)
     kernels = kernels_for(target, config.model, dtype)
     fused = kernels.attention is not blocked_attention
     software = Software(attention="fused" if fused else "blocked", logit_rows=kernels.logit_rows)
+    if target.is_hopper:
+        has_mask = kernels.attention is not hopper_attention
+        software = replace(
+            software, most_unrolled_layers=target.most_unrolled_layers, stores_mask=has_mask, pace=HOPPER_PACE
+        )
     if _is_in(hardware, ASCENDS):
         software = replace(ASCEND_RUNNER, attention="fused" if fused else "plain")
     specs = tuple(jax.tree.leaves(weight_specs(config.model)))
@@ -166,6 +174,8 @@ def _target_of(hardware: Hardware) -> Target:
     """An Ascend counts as a GPU: the same number types and head sizes have a fused kernel."""
     if hardware.name == CPU:
         return Target(CPU, has_bfloat16=False)
+    if hardware.name in HOPPERS:
+        return Target("gpu", True, is_hopper=True)
     return Target("tpu" if _is_in(hardware, TPUS) else "gpu", hardware.name not in WITHOUT_BFLOAT16)
 
 

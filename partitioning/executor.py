@@ -25,7 +25,8 @@ class Parts(NamedTuple):
     """A model, as the executor sees it. `rows` is one microbatch."""
 
     embed: Callable[[Tree, Tree], Array]  # (shared, rows) -> x
-    layer: Callable[[Tree, Tree, Array, Tree, Array], Array]  # (shared, own, x, rows, layer index) -> x
+    # (shared, own, x, rows, layer index, whether it is the top layer or None to tell by the index) -> x
+    layer: Callable[[Tree, Tree, Array, Tree, Array, bool | None], Array]
     loss: Callable[[Tree, Array, Tree], Array]  # (shared, x, rows) -> this microbatch's term of the loss
 
 
@@ -57,7 +58,6 @@ class Stage:
         self.schedule = schedule_for(plan)
         self.index = lax.axis_index(STAGE) if plan.pipeline > 1 else 0
         self.chunk_size = len(jax.tree.leaves(layers)[0]) // plan.interleave
-        self.layer_pass = SplitPass(self._run_layer)
         self.blank = jnp.zeros_like(jax.eval_shape(parts.embed, shared, _at(rows, 0)))
 
     def loss(self) -> Array:
@@ -69,7 +69,7 @@ class Stage:
 
             def run_layer(i: Array, x: Array) -> Array:
                 weights, context = self._layer_inputs(work, i)
-                return self._run_layer(weights, x, context)
+                return self._layer(i)(weights, x, context)
 
             y = self._over_chunk(work, run_layer, self._embed_if_first(work, x))
             loss = self._when(
@@ -91,20 +91,18 @@ class Stage:
             return carry._replace(x=self._send(carry.x, +1), dy=self._send(carry.dy, -1)), None
 
         tables = self._own_column(self.schedule.forward), self._own_column(self.schedule.backward)
-        weights, context = self._layer_inputs(_at(tables[0], 0), 0)
-        _, self.saved_shapes = jax.eval_shape(self.layer_pass.forward, weights, self.blank, context)
-        # Flat: given more axes, XLA picks one layout to write and another to read, and copies it every tick.
-        ring = [jnp.zeros((self.schedule.slots, self.chunk_size, x.size), x.dtype) for x in self.saved_shapes]
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), only(self.learning, (self.shared, self.layers)))
-        end, _ = lax.scan(tick, Carry(self.blank, self.blank, jnp.zeros(()), ring, *zeros), tables)
+        zeros = self._zeros(self.learning[0], self.shared), self._zero_gradients()
+        start = Carry(self.blank, self.blank, jnp.zeros(()), self._empty_ring(_at(tables[0], 0)), *zeros)
+        end, _ = lax.scan(tick, start, tables)
         return end.loss, end.d_shared, end.d_layers
 
     def _forward(self, work: Work, carry: Carry) -> Carry:
         def run_layer(i: Array, state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
             x, ring = state
             weights, context = self._layer_inputs(work, i)
-            y, saved = self.layer_pass.forward(weights, x, context)
-            return y, jax.tree.map(partial(_put, (work.slot, i)), ring, [x.ravel() for x in saved])
+            layer_pass = SplitPass(self._layer(i))
+            y, saved = layer_pass.forward(weights, x, context)
+            return y, self._save(ring, work, i, layer_pass, saved)
 
         y, ring = self._over_chunk(work, run_layer, (self._embed_if_first(work, carry.x), carry.saved))
         return carry._replace(x=y, saved=ring)
@@ -127,14 +125,12 @@ class Stage:
         def run_layer(countdown: Array, state: tuple[Array, Tree, Tree]) -> tuple[Array, Tree, Tree]:
             dy, d_shared, d_layers = state
             i = self.chunk_size - 1 - countdown
+            layer_pass, saved, dy = self._restore(carry.saved, work, i, dy)
             weights, context = self._layer_inputs(work, i)
-            flat = _at(_at(carry.saved, work.slot), i)
-            saved = [x.reshape(like.shape) for x, like in zip(flat, self.saved_shapes, strict=True)]
-            (more_shared, d_own), dx = self.layer_pass.backward(weights, saved, context, dy)
+            (more_shared, d_own), dx = layer_pass.backward(weights, saved, context, dy)
             if self.plan.gathers_layer_by_layer:
                 d_own = jax.tree.map(partial(scatter_gradient, self.plan), self.learning[1], d_own)
-            place = work.chunk * self.chunk_size + i
-            d_layers = jax.tree.map(partial(_put, (place,)), d_layers, _add(_at(d_layers, place), d_own))
+            d_layers, dx = self._add_gradient(d_layers, work, i, d_own, dx)
             return dx, _add(d_shared, more_shared), d_layers
 
         def into_embedding(d_shared: Tree) -> Tree:
@@ -151,28 +147,64 @@ class Stage:
         learning = only(self.learning[0], self.shared)
         return jax.vjp(lambda part, *more: function(overlaid(part, self.shared), *more), learning, *more)
 
-    def _run_layer(self, learning: tuple[Tree, Tree], x: Array, context: tuple[Tree, Tree, Array]) -> Array:
-        weights, rows, index = context
-        shared, own = overlaid(learning, weights)
-        return self.parts.layer(shared, own, x, rows, index)
+    def _layer(self, i: Any) -> Callable[[Tree, Array, Tree], Array]:
+        def run(learning: tuple[Tree, Tree], x: Array, context: tuple[Tree, Tree, Array]) -> Array:
+            weights, rows, index = context
+            shared, own = overlaid(learning, weights)
+            return self.parts.layer(shared, own, x, rows, index, self._is_top(i))
 
-    def _layer_inputs(self, work: Work, i: Array | int) -> tuple[Tree, Tree]:
+        return run
+
+    def _layer_inputs(self, work: Work, i: Any) -> tuple[Tree, Tree]:
         """What learns in a chunk's i-th layer; and all its weights, its rows and its index in the model."""
+        weights = self.shared, self._own_weights(work, i)
+        index = jnp.asarray((work.chunk * self.plan.pipeline + self.index) * self.chunk_size + i)
+        return only(self.learning, weights), (weights, _at(self.rows, work.microbatch), index)
+
+    def _zeros(self, learning: Tree, weights: Tree) -> Tree:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape), only(learning, weights))
+
+    # How layers are kept and gone through: in stacks and a loop. `unrolled.py` has the other way.
+
+    def _over_chunk(self, work: Work, run_layer: Callable[[Any, T], T], state: T) -> T:
+        # An idle stage loops zero times. Under a `cond`, XLA would copy the activations and gradients.
+        count = self.chunk_size if self.plan.pipeline == 1 else (work.microbatch != IDLE) * self.chunk_size
+        return lax.fori_loop(0, count, run_layer, state)
+
+    def _is_top(self, i: Any) -> bool | None:
+        return None
+
+    def _own_weights(self, work: Work, i: Any) -> Tree:
         own = _at(self.layers, work.chunk * self.chunk_size + i)
         if self.plan.gathers_layer_by_layer:
-            own = jax.tree.map(partial(gather_weight, self.plan), self.layer_specs, own)
-        index = (work.chunk * self.plan.pipeline + self.index) * self.chunk_size + i
-        weights = self.shared, own
-        return only(self.learning, weights), (weights, _at(self.rows, work.microbatch), index)
+            return jax.tree.map(partial(gather_weight, self.plan), self.layer_specs, own)
+        return own
+
+    def _empty_ring(self, work: Work) -> list[Array]:
+        weights, context = self._layer_inputs(work, 0)
+        _, saved = jax.eval_shape(SplitPass(self._layer(0)).forward, weights, self.blank, context)
+        # Flat: given more axes, XLA picks one layout to write and another to read, and copies it every tick.
+        return [jnp.zeros((self.schedule.slots, self.chunk_size, x.size), x.dtype) for x in saved]
+
+    def _save(self, ring: Any, work: Work, i: Any, layer_pass: SplitPass, saved: list[Array]) -> Any:
+        self.layer_pass, self.saved_shapes = layer_pass, [x.shape for x in saved]
+        return jax.tree.map(partial(_put, (work.slot, i)), ring, [x.ravel() for x in saved])
+
+    def _restore(self, ring: Any, work: Work, i: Any, dy: Array) -> tuple[SplitPass, list[Array], Array]:
+        return self.layer_pass, list(map(jnp.reshape, _at(_at(ring, work.slot), i), self.saved_shapes)), dy
+
+    def _zero_gradients(self) -> Tree:
+        return self._zeros(self.learning[1], self.layers)
+
+    def _add_gradient(self, d_layers: Tree, work: Work, i: Any, d_own: Tree, dx: Array) -> tuple[Tree, Array]:
+        place = work.chunk * self.chunk_size + i
+        return jax.tree.map(partial(_put, (place,)), d_layers, _add(_at(d_layers, place), d_own)), dx
+
+    # Where this stage stands in the pipeline.
 
     def _embed_if_first(self, work: Work, x: Array) -> Array:
         rows = _at(self.rows, work.microbatch)
         return self._when(self._is_first(work), lambda _: self.parts.embed(self.shared, rows), x)
-
-    def _over_chunk(self, work: Work, run_layer: Callable[[Array, T], T], state: T) -> T:
-        # An idle stage loops zero times. Under a `cond`, XLA would copy the activations and gradients.
-        count = self.chunk_size if self.plan.pipeline == 1 else (work.microbatch != IDLE) * self.chunk_size
-        return lax.fori_loop(0, count, run_layer, state)
 
     def _when(self, condition: Any, change: Callable[[T], T], state: T) -> T:
         return (

@@ -15,6 +15,7 @@ from partitioning.executor import Parts, Stage, Tree
 from partitioning.frozen import only
 from partitioning.placement import Placement
 from partitioning.rules import AXIS_RULES, DATA, STAGE, WeightSpec
+from partitioning.unrolled import UnrolledStage
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,11 @@ class ShardedLoss:
     learning: Tree = (
         None  # the specs of the weights that get gradients, with None for the rest; by default all
     )
+    unrolls: bool = False  # where the plan allows it
 
     def value(self, weights: Tree, rows: Tree) -> Array:
         def on_device(weights: Tree, rows: Tree) -> Array:
-            return lax.psum(self._stage(weights, rows).loss(), (DATA, STAGE))
+            return lax.psum(self._stage(Stage, weights, rows).loss(), (DATA, STAGE))
 
         return self._on_every_device(on_device, PartitionSpec())(weights, rows)
 
@@ -42,14 +44,15 @@ class ShardedLoss:
             return sum_over_copies(plan, spec, gradient)
 
         def on_device(weights: Tree, rows: Tree) -> tuple[Array, Tree]:
-            loss, d_shared, d_layers = self._stage(weights, rows).loss_and_gradients()
+            stage = self._stage(UnrolledStage if self.unrolls and plan.can_unroll else Stage, weights, rows)
+            loss, d_shared, d_layers = stage.loss_and_gradients()
             gradients = jax.tree.map(reduce, learning, {"shared": d_shared, "layers": d_layers})
             return lax.psum(loss, (DATA, STAGE)), gradients
 
         out_specs = PartitionSpec(), only(learning, self.placement.partition_specs)
         return self._on_every_device(on_device, out_specs)(weights, rows)
 
-    def _stage(self, weights: Tree, rows: Tree) -> Stage:
+    def _stage(self, kind: type[Stage], weights: Tree, rows: Tree) -> Stage:
         plan, specs = self.placement.plan, self.placement.specs
 
         def ready(spec: WeightSpec, weight: Array) -> Array:
@@ -62,9 +65,10 @@ class ShardedLoss:
         parts = self.parts
         if plan.recompute != "none":
             policy = self.selective_policy if plan.recompute == "selective" else None
-            parts = parts._replace(layer=jax.checkpoint(parts.layer, policy=policy, prevent_cse=False))
+            layer = jax.checkpoint(parts.layer, policy=policy, prevent_cse=False, static_argnums=(5,))
+            parts = parts._replace(layer=layer)
         learning = tuple((self.learning or specs)[group] for group in ("shared", "layers"))
-        return Stage(plan, parts, specs["layers"], learning, weights["shared"], weights["layers"], rows)
+        return kind(plan, parts, specs["layers"], learning, weights["shared"], weights["layers"], rows)
 
     def _once_a_step(self, spec: WeightSpec) -> bool:
         return not (spec.stacked and self.placement.plan.gathers_layer_by_layer)

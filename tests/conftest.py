@@ -24,7 +24,7 @@ SHARED = Path(__file__).parents[2] / "shared"
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and os.environ["JAX_PLATFORMS"] == "cpu":
-        pytest.skip("needs a GPU; run JAX_PLATFORMS=cuda pytest -m gpu")
+        pytest.skip("needs a GPU; run JAX_PLATFORMS=cuda,cpu pytest -m gpu")
 
 
 @pytest.fixture(scope="session", autouse=True)

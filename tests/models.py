@@ -1,5 +1,7 @@
 """Small models, batches and meshes that many tests share."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
@@ -33,9 +35,11 @@ def packed_rows(model, batch_size, seed=0):
     return pack(windows, model.seq_len, end_id=END_ID, pad_id=PAD_ID)
 
 
-def trainer_for(config, plan=None):
+def trainer_for(config, plan=None, unrolls=False):
     plan = plan or Plan()
-    return Trainer(config, plan, build_mesh(plan, jax.devices()[: plan.chips]), Target("cpu", False))
+    trainer = Trainer(config, plan, build_mesh(plan, jax.devices()[: plan.chips]), Target("cpu", False))
+    trainer.loss = replace(trainer.loss, unrolls=unrolls)  # as on an H100
+    return trainer
 
 
 def placed(trainer, named):

@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def random_weights(config, seed=0):
+def random_weights(config, seed=0, std=0.15):
     """Large enough, with non-zero biases, that a wrong activation or a missing term shows."""
     rng = np.random.default_rng(seed)
     d, f = config.hidden_size, config.ffn_size
@@ -20,7 +20,7 @@ def random_weights(config, seed=0):
             shapes |= {f"layers.{n}.{name}.kernel": shape, f"layers.{n}.{name}.bias": shape[1:]}
     shapes |= {f"{norm}.{part}": (d,) for norm in norms for part in ("scale", "bias")}
     return {
-        name: (rng.normal(0, 0.15, shape) + name.endswith("scale")).astype(np.float32)
+        name: (rng.normal(0, std, shape) + name.endswith("scale")).astype(np.float32)
         for name, shape in shapes.items()
     }
 

@@ -41,7 +41,7 @@ def launch_pooled(kernel: Kernel, tasks: int, results: Any, *operands: Any) -> A
     with _compiling:
         _register()
         header = _enrol(kernel)[0], tasks, _enrol(pool.help_out, "void(int64)")[0]
-    call = jax.ffi.ffi_call(TARGET, results, vmap_method="sequential")
+    call = jax.ffi.ffi_call(TARGET, results)
     return call(np.array(header, np.int32), *operands)
 
 

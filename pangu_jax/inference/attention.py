@@ -10,7 +10,7 @@ KEY_BLOCK = 512
 
 
 class Cache(NamedTuple):
-    """Float32, or the bits of bfloat16: on a CPU, XLA would widen a whole bfloat16 array to update it."""
+    """Float32, bfloat16, or its bits: on a CPU, XLA would widen a whole bfloat16 array to update it."""
 
     keys: Array  # [L, H, C, K]
     values: Array
@@ -21,7 +21,7 @@ class Cache(NamedTuple):
         def write(stack: Array, x_NHK: Array) -> Array:
             if stack.dtype == jnp.uint16:
                 x_NHK = lax.bitcast_convert_type(x_NHK.astype(jnp.bfloat16), jnp.uint16)
-            return stack.at[layer, :, cells_N].set(x_NHK, mode="drop")
+            return stack.at[layer, :, cells_N].set(x_NHK.astype(stack.dtype), mode="drop")
 
         return Cache(write(self.keys, k_NHK), write(self.values, v_NHK))
 

@@ -7,7 +7,9 @@ rule covers unrelated sequences, a prefix that several share, and a whole tree o
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 
 class Batch(NamedTuple):
@@ -25,6 +27,15 @@ class Counts(NamedTuple):
     tokens: Any
     wanted: Any
     keys: Any
+
+
+def stand_in(draw: Any) -> Any:
+    """The id that a step is given for a token of the step before, which the host has not yet seen."""
+    return -1 - draw
+
+
+def resolved(ids: Array, drawn_D: Array) -> Array:
+    return jnp.where(ids < 0, drawn_D[stand_in(ids)], ids)
 
 
 def padded(values: Any, length: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """One copy of a model on its devices, with its cache."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,14 +12,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from pangu_jax.inference.attention import Cache
 from pangu_jax.inference.backend import Backend
-from pangu_jax.inference.batch import Batch, Counts, bucket, padded
+from pangu_jax.inference.batch import Batch, Counts, bucket, padded, resolved
 from pangu_jax.inference.forward import CACHE_AXES, Forward
 from pangu_jax.inference.loading import load_weights
 from pangu_jax.model.prompt_vectors import VECTORS
+from pangu_jax.model.weights import Weights
 from pangu_jax.storage.model_folder import StoredModel
 from pangu_jax.storage.quantization import QuantizedTensor
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
+
+CELL_TILE = 64  # a GPU reads so many cells at once
 
 
 class Decoder:
@@ -37,14 +41,19 @@ class Decoder:
         self._max_keys = streams * self.config.seq_len + self.max_tokens
         mesh = build_mesh(Plan(tensor=len(devices)), devices)
         self._weights = load_weights(stored, mesh, backend.matrix)
+        everywhere = NamedSharding(mesh, PartitionSpec())
         if prompt_vectors:
-            everywhere = NamedSharding(mesh, PartitionSpec())
             self._weights[VECTORS] = jax.device_put(np.concatenate(prompt_vectors), everywhere)
-        shape, sharding = cache_shape(stored, self.cells), NamedSharding(mesh, CACHE_AXES)
+        shape, sharding = cache_shape(stored, self.cells, backend), NamedSharding(mesh, CACHE_AXES)
         self._cache = Cache(*(jnp.zeros(shape.shape, shape.dtype, device=sharding) for _ in Cache._fields))
         self._forward = jax.jit(
-            Forward(self.config, backend, mesh), donate_argnums=1, compiler_options=backend.compiler_options
+            partial(_unpacked, Forward(self.config, backend, mesh)),
+            static_argnums=0,
+            donate_argnums=2,
+            out_shardings=(None, sharding),
+            compiler_options=backend.compiler_options,
         )
+        self.drawn_D = jax.device_put(np.zeros(streams, np.int32), everywhere)  # what stand-ins refer to
 
     def step(self, batch: Batch) -> Array:
         """Writes the batch into the cache. Returns the wanted logits, then rows of padding."""
@@ -54,16 +63,26 @@ class Decoder:
         few = bucket(self.streams, self.backend.buckets)
         wanted = min(tokens, few) if counts.wanted <= few else tokens
         lengths = Batch(tokens, tokens, tokens, wanted, self._max_keys, self._max_keys)
+        packed = np.concatenate([*map(padded, batch, lengths), counts], dtype=np.int32)  # one transfer
         self.backend.before_step()
-        logits_WV, self._cache = self._forward(
-            self._weights, self._cache, Batch(*map(padded, batch, lengths)), Counts(*map(np.int32, counts))
-        )
+        logits_WV, self._cache = self._forward(lengths, self._weights, self._cache, packed, self.drawn_D)
         return logits_WV
 
 
-def cache_shape(stored: StoredModel, cells: int) -> jax.ShapeDtypeStruct:
+def _unpacked(
+    forward: Forward, lengths: Batch, weights: Weights, cache: Cache, packed: Array, drawn_D: Array
+) -> Any:
+    ids_N, *rest, counts = jnp.split(packed, np.cumsum(lengths))
+    return forward(weights, cache, Batch(resolved(ids_N, drawn_D), *rest), Counts(*counts))
+
+
+def cache_shape(stored: StoredModel, cells: int, backend: Backend) -> jax.ShapeDtypeStruct:
     """Of the keys, and of the values. A compressed model's are kept in bfloat16."""
-    config, words = stored.config, stored.weights["word_embedding"]
-    is_exact = words.dtype == np.float32 and not isinstance(words, QuantizedTensor)
-    shape = config.num_layers, config.num_heads, cells, config.head_size
-    return jax.ShapeDtypeStruct(shape, jnp.float32 if is_exact else jnp.uint16)
+    config = stored.config
+    shape = config.num_layers, config.num_heads, cells + -cells % CELL_TILE, config.head_size
+    return jax.ShapeDtypeStruct(shape, backend.narrow_cache if is_compressed(stored) else jnp.float32)
+
+
+def is_compressed(stored: StoredModel) -> bool:
+    words = stored.weights["word_embedding"]
+    return words.dtype != np.float32 or isinstance(words, QuantizedTensor)

@@ -9,8 +9,9 @@ import jax
 
 from pangu_jax.errors import UserError
 from pangu_jax.inference.backend import Backend
-from pangu_jax.inference.decoder import cache_shape
+from pangu_jax.inference.decoder import CELL_TILE, cache_shape, is_compressed
 from pangu_jax.inference.loading import stored_bytes
+from pangu_jax.model.kernels import HOPPER_HEADS, Target
 from pangu_jax.planning import claim_gpu_memory
 from pangu_jax.runtime import use_compilation_cache
 from pangu_jax.storage.model_folder import StoredModel
@@ -48,8 +49,8 @@ def spread(stored: StoredModel, devices: Sequence[Any] | None, tensor: int | Non
             f"tensor={tensor} must divide the {config.num_heads} heads and the feed-forward width, and there "
             f"are {len(devices)} devices; choose one of {options}"
         )
-    cell = cache_shape(stored, 1)
-    cell_bytes, weight_bytes = 2 * math.prod(cell.shape) * cell.dtype.itemsize, stored_bytes(stored)
+    tile = cache_shape(stored, CELL_TILE, Backend())
+    cell_bytes, weight_bytes = 2 * tile.size * tile.dtype.itemsize // CELL_TILE, stored_bytes(stored)
     memory = (devices[0].memory_stats() or {}).get("bytes_limit", 0)  # a CPU gives none
     for size in [tensor] if tensor else options:
         room = int(USABLE * memory * size - weight_bytes) if memory else CPU_CACHE_BYTES
@@ -76,4 +77,9 @@ def choose_backend(stored: StoredModel, devices: Sequence[Any], kernels: str) ->
         from pangu_jax.inference import cpu  # loads Numba
 
         return cpu.backend(config.head_size)
-    return Backend()
+    target = Target.of(devices[0])
+    if kernels == "auto" and target.is_hopper and is_compressed(stored) and config.head_size in HOPPER_HEADS:
+        from pangu_jax.inference import hopper
+
+        return hopper.BACKEND
+    return Backend(compiler_options=target.compiler_options)

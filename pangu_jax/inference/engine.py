@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from pangu_jax.inference import sampling
-from pangu_jax.inference.batch import Batch, bucket
+from pangu_jax.inference.batch import Batch, bucket, stand_in
 from pangu_jax.inference.cells import CellPool, Prefix
 from pangu_jax.inference.decoder import Decoder
-from pangu_jax.inference.request import Settings, Token
+from pangu_jax.inference.request import Settings
 from pangu_jax.inference.scoring import Scored, score_tree
 from pangu_jax.inference.stream import Stream
 
@@ -33,6 +33,13 @@ class Turn(NamedTuple):
         return self.stop - self.start if self.stream.settings.score_prompt else int(self.draws)
 
 
+class Flight(NamedTuple):
+    """A step that the device has been given, and whose tokens have not been read."""
+
+    streams: list[Stream]  # that draw in it
+    drawn: sampling.Drawn
+
+
 class Engine:
     """For one thread at a time."""
 
@@ -42,6 +49,7 @@ class Engine:
         self.waiting: deque[Stream] = deque()
         self.running: list[Stream] = []
         self._pool = CellPool(decoder.cells)
+        self._flights: deque[Flight] = deque()
 
     @property
     def load(self) -> int:
@@ -60,16 +68,21 @@ class Engine:
 
     def step(self) -> list[Stream]:
         """Returns the streams that gained a token or finished."""
-        if not (turns := self._schedule()):
+        while len(self._flights) <= self.decoder.backend.steps_ahead and (turns := self._schedule()):
+            if not (flight := self._launch(turns)):
+                break
+            self._flights.append(flight)
+        if not self._flights:
             return []
-        logits_WV = self.decoder.step(_batch(turns))
-        for stream, _, stop in turns:
-            stream.filled = stop
-        advanced = self._read(logits_WV, turns)
-        for stream in advanced:
+        streams, drawn = self._flights[0]
+        advanced = {n: stream for n, stream in enumerate(streams) if stream in self.running}
+        tokens = drawn.tokens(list(advanced))  # if this raises, the other streams still have their turn
+        self._flights.popleft()
+        for stream, token in zip(advanced.values(), tokens, strict=True):
+            stream.accept(token)
             if stream.finish_reason:
                 self.remove(stream)
-        return advanced
+        return list(advanced.values())
 
     def score(self, items: Sequence[Scored]) -> list[np.ndarray]:
         """See `score_tree`. Running streams go on first if they leave it no room."""
@@ -96,11 +109,12 @@ class Engine:
     def _schedule(self) -> list[Turn]:
         """Streams in order of arrival, so that only the newest can be part way through its prompt."""
         turns: list[Turn] = []
-        room = self.decoder.max_tokens
-        while room and (len(turns) < len(self.running) or self._admit()):
-            stream = self.running[len(turns)]
-            turns.append(Turn(stream, stream.filled, min(len(stream.ids), stream.filled + room)))
-            room -= turns[-1].stop - turns[-1].start
+        room, seen = self.decoder.max_tokens, 0
+        while room and (seen < len(self.running) or self._admit()):
+            stream, seen = self.running[seen], seen + 1
+            if not stream.has_drawn_all:
+                turns.append(Turn(stream, stream.filled, min(len(stream.ids), stream.filled + room)))
+                room -= turns[-1].stop - turns[-1].start
         return turns
 
     def _admit(self) -> bool:
@@ -115,8 +129,8 @@ class Engine:
             self.running.append(self.waiting.popleft())
         return reserved is not None
 
-    def _read(self, logits_WV: Array, turns: list[Turn]) -> list[Stream]:
-        draws, row = {}, 0
+    def _launch(self, turns: list[Turn]) -> Flight | None:
+        logits_WV, draws, row = self.decoder.step(_batch(turns)), {}, 0
         for turn in turns:
             stream, settings = turn.stream, turn.stream.settings
             start = max(turn.start, stream.lead)
@@ -128,14 +142,21 @@ class Engine:
                 draws[stream] = sampling.Draw(
                     row - 1, settings, stream.ids, stream.prompt_length, stream.random
                 )
-        if draws:
-            for stream, token in zip(draws, self._sample(logits_WV, list(draws.values())), strict=True):
-                stream.accept(token)
-        return list(draws)
+        flight = Flight(list(draws), self._sample(logits_WV, list(draws.values()))) if draws else None
+        for stream, _, stop in turns:
+            stream.filled = stop
+        for n, stream in enumerate(draws):
+            stream.expect(stand_in(n))
+        return flight
 
-    def _sample(self, logits_WV: Array, draws: list[sampling.Draw]) -> list[Token]:
-        rows = min(len(logits_WV), bucket(self.decoder.streams, self.decoder.backend.buckets))
-        return sampling.sample(logits_WV, draws, rows, self._choices, self.decoder.config.seq_len)
+    def _sample(self, logits_WV: Array, draws: list[sampling.Draw]) -> sampling.Drawn:
+        decoder = self.decoder
+        rows = min(len(logits_WV), bucket(decoder.streams, decoder.backend.buckets))
+        drawn = sampling.sample(
+            logits_WV, draws, decoder.drawn_D, rows, self._choices, decoder.config.seq_len
+        )
+        decoder.drawn_D = drawn.ids
+        return drawn
 
 
 def _batch(turns: list[Turn]) -> Batch:

@@ -68,6 +68,7 @@ class Forward:
         shared = weights["shared"] | {"word_embedding": Embedding(words)}
         layout = Layout(batch.positions_N[None], jnp.zeros_like(batch.positions_N[None]))
         view = View(batch.places_N, counts.tokens, batch.cells_S, batch.until_S, counts.keys)
+        sight = self.backend.look(view, cache)
         is_real_N = jnp.arange(len(batch.ids_N)) < counts.tokens
         cells_N = jnp.where(is_real_N, batch.cells_S[batch.places_N], cache.keys.shape[2])
 
@@ -81,23 +82,23 @@ class Forward:
 
         def run_layer(index: Array, state: tuple[Array, Cache]) -> tuple[Array, Cache]:
             (x, cache), bound = state, layer(index, counts.tokens)
-            # The model treats all layers below the top alike, and a constant lets XLA drop the top's part.
-            x, q, k, v = bound.before_attention(x, layout, 0)
+            x, q, k, v = bound.before_attention(x, layout, False)
             cache = cache.store(index, cells_N, k[0], v[0])
-            attended = self.backend.attend(q[0], cache, index, view)
+            attended = self.backend.attend(q[0], cache, index, sight)
             return bound.after_attention(x, attended[None], layout, 0), cache
 
         top = self.config.num_layers - 1
         x = model.using(shared).embed(batch.ids_N[None], layout)
         x = add_prompt_vectors(model, weights.get(VECTORS), x, batch.ids_N[None])
-        x, cache = lax.fori_loop(0, top, run_layer, (x, cache))
+        x, cache = lax.fori_loop(0, top, run_layer, (x, cache), unroll=self.backend.layers_a_turn)
 
         # Every token gives the Query layer a key and a value, but only the wanted ones ask.
-        _, _, k, v = layer(top, counts.tokens).before_attention(x, layout, top)
+        _, _, k, v = layer(top, counts.tokens).before_attention(x, layout, True)
         cache = cache.store(top, cells_N, k[0], v[0])
         bound = layer(top, counts.wanted)
         layout = Layout(layout.positions[:, batch.wanted_W], layout.segments[:, batch.wanted_W])
         view = view._replace(places_N=batch.places_N[batch.wanted_W], queries=counts.wanted)
-        x, q, _, _ = bound.before_attention(x[:, batch.wanted_W], layout, top)
-        x = bound.after_attention(x, self.backend.attend(q[0], cache, top, view)[None], layout, top)
+        x, q, _, _ = bound.before_attention(x[:, batch.wanted_W], layout, True)
+        attended = self.backend.attend(q[0], cache, top, self.backend.look(view, cache))
+        x = bound.after_attention(x, attended[None], layout, top)
         return words.times(bound.head(x)[0]), cache

@@ -10,6 +10,8 @@ from jax.typing import ArrayLike
 
 from pangu_jax.storage.quantization import dequantize
 
+STRIP = 16  # columns that are transposed at a time; all at once would miss the cache at every number
+
 
 @struct.dataclass
 class Matrix:
@@ -24,7 +26,12 @@ class Matrix:
     @staticmethod
     def arrange(values_OI: np.ndarray) -> np.ndarray:
         """One layer's values or scales, as this class wants them in memory."""
-        return values_OI
+        if values_OI.flags.c_contiguous:
+            return values_OI
+        rows_OI = np.empty(values_OI.shape, values_OI.dtype)
+        for start in range(0, values_OI.shape[1], STRIP):
+            rows_OI[:, start : start + STRIP] = values_OI[:, start : start + STRIP]
+        return rows_OI
 
     def __len__(self) -> int:
         return self.values.shape[1]

@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from pangu_jax.errors import UserError
-from pangu_jax.inference.batch import padded
+from pangu_jax.inference.batch import padded, resolved
 from pangu_jax.inference.request import MAX_LOGPROBS, Settings, Token
 
 BLOCK = 128  # ids; a draw picks a block and then an id in it
+NO_KNOBS = 0, 0, 0, 0, 1, 1, 0, 0  # of a row that only pads
 
 
 class Draw(NamedTuple):
@@ -26,25 +27,50 @@ class Draw(NamedTuple):
     random: np.random.Generator
 
 
-def sample(logits_WV: Array, draws: Sequence[Draw], rows: int, choices: int, seq_len: int) -> list[Token]:
-    """A token below `choices` for each draw. `rows` and `seq_len` fix the compiled shapes."""
-    knobs_W8 = np.tile(np.array([0, 0, 0, 0, 1, 1, 0, 0], np.float32), (rows, 1))
-    history_WT = np.full((rows, seq_len), choices, np.int32)
-    noise = np.zeros((rows, BLOCK + -(-choices // BLOCK)), np.float32)
+class Drawn(NamedTuple):
+    """Tokens on their way to the host."""
+
+    ids: Any
+    logprobs: Any
+    likeliest: Any  # for each row of the logits, if any draw asked
+    asked: list[tuple[int, int]]  # each draw's row, and how many of the likeliest it wants
+
+    def tokens(self, draws: Sequence[int]) -> list[Token]:
+        ids, logprobs = np.asarray(self.ids)[draws], _finite(np.asarray(self.logprobs)[draws])
+        tokens = list(map(Token, ids.tolist(), logprobs.tolist()))
+        if self.likeliest:
+            top_logprobs, top_ids = map(np.asarray, self.likeliest)
+            for n, (row, count) in enumerate(self.asked[draw] for draw in draws):
+                pairs = zip(top_ids[row, :count].tolist(), top_logprobs[row, :count].tolist(), strict=True)
+                tokens[n] = tokens[n]._replace(likeliest=tuple(pairs))
+        return tokens
+
+
+def sample(
+    logits_WV: Array, draws: Sequence[Draw], earlier_D: Array, rows: int, choices: int, seq_len: int
+) -> Drawn:
+    """A token below `choices` for each draw. `rows` and `seq_len` fix the compiled shapes.
+
+    Stand-ins in a history refer to `earlier_D`, and the new ids are padded to its length.
+    """
+    packed = np.zeros((rows, len(NO_KNOBS) + seq_len + _noise_width(choices)), np.float32)  # one transfer
+    knobs_W8, history_WT, noise = _unpacked(packed, choices)
+    knobs_W8[:], history_WT[:] = NO_KNOBS, choices
     for n, (row, s, history, prompt_length, random) in enumerate(draws):
         penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
         knobs_W8[n] = row, prompt_length, s.temperature, min(s.top_k, choices), s.top_p, *penalties
         history_WT[n, : len(history)] = history
         if s.temperature:  # each stream has its own noise, so its neighbours cannot change its answer
             noise[n] = random.gumbel(size=noise.shape[1])
-    ids_W, logprobs_W = _sample(logits_WV, knobs_W8, history_WT, noise, choices)
-    return _tokens(logits_WV, [(draw.row, draw.settings.logprobs) for draw in draws], ids_W, logprobs_W)
+    results = _sample(logits_WV, packed, earlier_D, choices)
+    drawn = _drawn(logits_WV, [(draw.row, draw.settings.logprobs) for draw in draws], *results)
+    return jax.copy_to_host_async(drawn)
 
 
 def look_up(logits_WV: Array, rows: Sequence[int], ids: Sequence[int], likeliest: int) -> list[Token]:
     """Given tokens, as `sample` would report them."""
-    logprobs = logprobs_of(logits_WV, rows, ids)
-    return _tokens(logits_WV, [(row, likeliest) for row in rows], ids, logprobs)
+    asked = [(row, likeliest) for row in rows]
+    return _drawn(logits_WV, asked, ids, logprobs_of(logits_WV, rows, ids)).tokens(range(len(ids)))
 
 
 def logprobs_of(logits_WV: Array, rows: Any, ids: Any) -> np.ndarray:
@@ -54,15 +80,8 @@ def logprobs_of(logits_WV: Array, rows: Any, ids: Any) -> np.ndarray:
     return _finite(np.concatenate(parts)[: len(rows)])
 
 
-def _tokens(logits_WV: Array, asked: list[tuple[int, int]], ids: Any, logprobs: Any) -> list[Token]:
-    pairs = zip(np.asarray(ids).tolist(), _finite(np.asarray(logprobs)[: len(asked)]).tolist(), strict=False)
-    tokens = [Token(*pair) for pair in pairs]
-    if any(count for _, count in asked):
-        top_logprobs, top_ids = map(np.asarray, _likeliest(logits_WV))
-        for n, (row, count) in enumerate(asked):
-            likeliest = zip(top_ids[row, :count].tolist(), top_logprobs[row, :count].tolist(), strict=True)
-            tokens[n] = tokens[n]._replace(likeliest=tuple(likeliest))
-    return tokens
+def _drawn(logits_WV: Array, asked: list[tuple[int, int]], ids: Any, logprobs: Any) -> Drawn:
+    return Drawn(ids, logprobs, any(count for _, count in asked) and _likeliest(logits_WV), asked)
 
 
 def _finite(logprobs: np.ndarray) -> np.ndarray:
@@ -83,16 +102,26 @@ def _likeliest(logits_WV: Array) -> tuple[Array, Array]:
     return lax.top_k(jax.nn.log_softmax(logits_WV), min(MAX_LOGPROBS, logits_WV.shape[1]))
 
 
-@partial(jax.jit, static_argnums=4)
-def _sample(
-    logits_WV: Array, knobs_W8: Array, history_WT: Array, noise: Array, choices: int
-) -> tuple[Array, Array]:
+def _noise_width(choices: int) -> int:
+    return BLOCK + -(-choices // BLOCK)
+
+
+def _unpacked(packed: Any, choices: int) -> tuple[Any, Any, Any]:
+    """Each draw's knobs, history and noise."""
+    knobs, noise = len(NO_KNOBS), -_noise_width(choices)
+    return packed[:, :knobs], packed[:, knobs:noise], packed[:, noise:]
+
+
+@partial(jax.jit, static_argnums=3)
+def _sample(logits_WV: Array, packed: Array, earlier_D: Array, choices: int) -> tuple[Array, Array]:
+    knobs_W8, history_WT, noise = _unpacked(packed, choices)
     row, prompt_length, temperature, top_k, top_p, repetition, presence, frequency = knobs_W8.T[..., None]
     logits_WV, rows = logits_WV[row[:, 0].astype(jnp.int32)], jnp.arange(len(row))
 
     def penalize(x_WV: Array) -> Array:
         def count(weights_WT: Any) -> Array:
-            return jnp.zeros_like(x_WV).at[rows[:, None], history_WT].add(weights_WT, mode="drop")
+            ids_WT = resolved(history_WT.astype(jnp.int32), earlier_D)
+            return jnp.zeros_like(x_WV).at[rows[:, None], ids_WT].add(weights_WT, mode="drop")
 
         answered_WV = count(1.0 * (jnp.arange(history_WT.shape[1]) >= prompt_length))
         x_WV = jnp.where(count(1.0) > 0, jnp.where(x_WV > 0, x_WV / repetition, x_WV * repetition), x_WV)
@@ -116,7 +145,7 @@ def _sample(
     x_WV = _when((repetition != 1) | (presence != 0) | (frequency != 0), penalize, logits_WV[:, :choices])
     best_W = x_WV.argmax(-1)
     ids_W = _when(temperature > 0, lambda _: jnp.where(temperature[:, 0] > 0, draw(x_WV), best_W), best_W)
-    return ids_W, _logprobs(logits_WV, rows, ids_W)
+    return jnp.resize(ids_W, earlier_D.shape), _logprobs(logits_WV, rows, ids_W)
 
 
 def _when(needed: Array, change: Any, x: Array) -> Array:
@@ -136,6 +165,7 @@ def _keep_largest(odds_WV: Array, weights_WV: Array, needed_W1: Array) -> Array:
         reached_W1 = jnp.where(bits_WV >= higher_W1, weights_WV, 0).sum(-1, keepdims=True) >= needed_W1
         return jnp.where(reached_W1, higher_W1, cut_W1)
 
-    return jnp.where(
-        bits_WV >= lax.fori_loop(0, 30, try_bit, jnp.zeros(needed_W1.shape, jnp.int32)), odds_WV, 0
-    )
+    # With a loop anywhere in it, a GPU would ask the host which way each `_when` goes.
+    unroll = jax.default_backend() == "gpu"
+    cut_W1 = lax.fori_loop(0, 30, try_bit, jnp.zeros(needed_W1.shape, jnp.int32), unroll=unroll)
+    return jnp.where(bits_WV >= cut_W1, odds_WV, 0)

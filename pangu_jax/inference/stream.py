@@ -37,19 +37,29 @@ class Stream:
         self.cells_needed = len(prompt) + max(self._limit - 1, 0)
         self.cells = np.zeros(0, np.intp)
         self.filled = 0  # tokens whose keys and values are in `cells`
+        self._drawn = 0  # tokens, with those that are still on the device
         self._ids = np.concatenate([prompt, np.zeros(self._limit)]).astype(np.int32)
         self._text = tokenizer and TextStream(tokenizer, prompt, settings.stop)
         self._end_id = None if settings.ignore_end else end_id
 
     @property
     def ids(self) -> np.ndarray:
-        """The prompt and the answer so far."""
-        return self._ids[: self.prompt_length + len(self.tokens)]
+        """The prompt and the answer so far, with a stand-in for each token that is still on the device."""
+        return self._ids[: self.prompt_length + self._drawn]
+
+    @property
+    def has_drawn_all(self) -> bool:
+        return self._drawn == max(self._limit, 1)
 
     @property
     def text(self) -> str:
         """The part of the answer that is certain."""
         return self._text.text if self._text else ""
+
+    def expect(self, stand_in: int) -> None:
+        """A token is being drawn, and `accept` will be given it."""
+        self._ids[len(self.ids) :][:1] = stand_in
+        self._drawn += 1
 
     def accept(self, token: Token) -> None:
         if self._limit == 0:
@@ -57,7 +67,7 @@ class Stream:
         elif token.id == self._end_id:
             self._finish("stop")
         else:
-            self._ids[len(self.ids)] = token.id
+            self._ids[self.prompt_length + len(self.tokens)] = token.id
             self.tokens.append(token)
             if self._text:
                 self._text.add(token.id)
@@ -71,6 +81,6 @@ class Stream:
         return Completion(self.text, self.tokens, self.finish_reason, self.prompt_tokens)
 
     def _finish(self, reason: FinishReason) -> None:
-        self.finish_reason = reason
+        self.finish_reason, self._drawn = reason, len(self.tokens)
         if self._text:
             self._text.finish()

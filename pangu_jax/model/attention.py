@@ -32,6 +32,13 @@ def flash_attention(q: Array, k: Array, v: Array, segments_BT: Array, dropout: D
     return attend(*(x.astype(jnp.float32) for x in (q, k, v)), segments_BT).astype(q.dtype)
 
 
+def hopper_attention(q: Array, k: Array, v: Array, segments_BT: Array, dropout: Dropout | None) -> Array:
+    from pangu_jax.model.hopper.flash_attention import attend
+
+    _refuse_dropout(dropout)
+    return attend(q, k, v, segments_BT)
+
+
 def cudnn_attention(q: Array, k: Array, v: Array, segments_BT: Array, dropout: Dropout | None) -> Array:
     _refuse_dropout(dropout)
     mask = _same_document(segments_BT)

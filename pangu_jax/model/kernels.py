@@ -1,7 +1,7 @@
 """Which implementation of each heavy operation a device runs, and in which number type."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,15 @@ from jax import Array
 
 from pangu_jax.config import DType, ModelConfig
 from pangu_jax.errors import ConfigError
-from pangu_jax.model import attention, products
+from pangu_jax.model import attention, log_sum_exp, norm, products
 from pangu_jax.model.blocked_attention import BLOCKED_RESIDUALS, blocked_attention
 
 KEPT = "matmul_output"
 WIDE = 256  # from this hidden size, our own CPU kernels repay the seconds that they take to compile
+HOPPER_HEADS = range(16, 129, 16)  # sizes that the kernels of `hopper/` take
+MOST_UNROLLED = 64  # layers; the compile takes longer with each
+# XLA's own matmuls are no faster and take long to tune, and to join two matmuls it copies their factors.
+CUBLAS_ALONE = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,10 @@ class Kernels:
     attention: Callable[..., Array] = attention.plain_attention
     matmul: Callable[[Array, Any], Array] = products.plain_matmul
     product: products.Product = products.plain_product
+    norm_gradients: norm.Gradients = norm.gradients
+    log_sum_exp: Callable[[Array], Array] = log_sum_exp.in_two_passes
     logit_rows: int = 4096  # tokens whose logits exist at one time
+    numbers_at_once: int = 0  # of Muon's matrices; one small matrix would leave most of a GPU idle
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Target:
     platform: str  # cpu, gpu or tpu
     has_bfloat16: bool
     int16_is_faster: bool = False  # with AVX2, but not AVX-512, whose floats are as fast
+    is_hopper: bool = False  # an H100 or H200, under a JAX that can build the kernels of `hopper/`
 
     @classmethod
     def of(cls, device: Any) -> "Target":
@@ -44,8 +52,21 @@ class Target:
             return cls("cpu", "avx512_bf16" in flags, "avx2" in flags and "avx512f" not in flags)
         if device.platform == "tpu":
             return cls("tpu", True)
-        major = device.compute_capability.partition(".")[0]  # NVIDIA's is a number; Ampere is 8
-        return cls("gpu", major.isdigit() and int(major) >= 8)
+        major = device.compute_capability.partition(".")[0]  # NVIDIA's is a number
+        return cls.nvidia(int(major)) if major.isdigit() else cls("gpu", False)
+
+    @classmethod
+    def nvidia(cls, generation: int) -> "Target":
+        """Ampere is 8, and Hopper 9."""
+        return cls("gpu", generation >= 8, is_hopper=generation == 9 and jax.__version_info__ >= (0, 11))
+
+    @property
+    def compiler_options(self) -> dict[str, Any] | None:
+        return CUBLAS_ALONE if self.is_hopper else None
+
+    @property
+    def most_unrolled_layers(self) -> int:
+        return MOST_UNROLLED if self.is_hopper else 0
 
     @property
     def fastest_dtype(self) -> DType:
@@ -72,9 +93,23 @@ def kernels_for(target: Target, config: ModelConfig, dtype: DType) -> Kernels:
     if target.platform == "tpu":
         fused, fits = attention.splash_attention, config.seq_len % attention.SPLASH_TILE == 0
         return Kernels(fused if fits and not config.attention_dropout else blocked_attention)
-    fits = dtype != "float32" and config.head_size in range(8, 129, 8) and config.seq_len % 2 == 0
-    fused_runs = target.has_bfloat16 and fits and not config.attention_dropout
-    return Kernels(attention.cudnn_attention if fused_runs else blocked_attention)
+    return _gpu_kernels(target, config, dtype)
+
+
+def _gpu_kernels(target: Target, config: ModelConfig, dtype: DType) -> Kernels:
+    attend: Callable[..., Array] = blocked_attention
+    if target.has_bfloat16 and dtype != "float32" and not config.attention_dropout:
+        if target.is_hopper and config.head_size in HOPPER_HEADS and config.seq_len % 64 == 0:
+            attend = attention.hopper_attention
+        elif config.head_size in range(8, 129, 8) and config.seq_len % 2 == 0:
+            attend = attention.cudnn_attention
+    matmul = partial(products.matmul_by, products.plain_product)
+    kernels = Kernels(attend, matmul, log_sum_exp=log_sum_exp.in_one_pass, numbers_at_once=2**25)
+    if target.is_hopper:
+        from pangu_jax.model.hopper.norm import gradients
+
+        return replace(kernels, norm_gradients=gradients)
+    return kernels
 
 
 def _cpu_kernels(config: ModelConfig, dtype: DType) -> Kernels:

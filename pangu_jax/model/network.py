@@ -19,9 +19,9 @@ from pangu_jax.config import ModelConfig
 from pangu_jax.model.collectives import Collectives, OneDevice
 from pangu_jax.model.dropout import Dropout, Site
 from pangu_jax.model.kernels import KEPT, Kernels
+from pangu_jax.model.norm import layer_norm
 
 INIT_STD = 0.02
-NORM_EPSILON = 1e-5
 
 # Cheaper to work out again in the backward pass than to store step by step.
 cheap = partial(jax.checkpoint, prevent_cse=False)
@@ -60,15 +60,9 @@ class Module(nn.Module):
 class LayerNorm(Module):
     @nn.compact
     def __call__(self, x_BTD: Array) -> Array:
-        @cheap
-        def normalize(x_BTD: Array, scale_D: Array, bias_D: Array) -> Array:
-            x_BTD = x_BTD.astype(jnp.float32)
-            x_BTD -= x_BTD.mean(-1, keepdims=True)
-            x_BTD *= jax.lax.rsqrt(jnp.square(x_BTD).mean(-1, keepdims=True) + NORM_EPSILON)
-            return (x_BTD * scale_D + bias_D).astype(self.dtype)
-
         scale_D = self.weight("scale", ("embed",), nn.initializers.ones)
-        return normalize(x_BTD, scale_D, self.weight("bias", ("embed",), nn.initializers.zeros))
+        bias_D = self.weight("bias", ("embed",), nn.initializers.zeros)
+        return layer_norm(self.kernels.norm_gradients, x_BTD, scale_D, bias_D)
 
 
 class Linear(Module):
@@ -82,7 +76,8 @@ class Linear(Module):
         if onto_residual:  # each shard holds one term of the sum over heads, or over the feed-forward width
             y = self.collectives.sum_and_split_sequence(y)
         bias = self.weight("bias", self.axes[1:], nn.initializers.zeros)
-        return checkpoint_name((y + bias).astype(self.dtype), KEPT)
+        # Narrowed, so that a GPU's matmul can add it; but spread first, so that its gradient sums in float32.
+        return checkpoint_name(y + jnp.broadcast_to(bias, y.shape).astype(y.dtype), KEPT)
 
 
 class Block(Module):
@@ -123,23 +118,24 @@ class PanGu(Module):
         x_BTD += self.position_embedding[self.collectives.split_sequence(layout.positions)].astype(self.dtype)
         return self._dropout(x_BTD, layout, 0, Site.EMBEDDING)
 
-    def layer(self, x_BTD: Array, layout: Layout, index: ArrayLike) -> Array:
-        x_BTD, *qkv = self.before_attention(x_BTD, layout, index)
+    def layer(self, x_BTD: Array, layout: Layout, index: ArrayLike, is_top: bool | None = None) -> Array:
+        """A caller who knows `is_top` while tracing spares the other layers the Query layer's work."""
+        top = index == self.config.num_layers - 1 if is_top is None else is_top
+        x_BTD, *qkv = self.before_attention(x_BTD, layout, top)
         first_head = self.collectives.index() * qkv[0].shape[2]
         rate = self.config.attention_dropout
         dropout = Dropout.at(rate, layout.dropout_keys, index, Site.ATTENTION_WEIGHTS, offset=first_head)
         attended_BTHK = self.kernels.attention(*qkv, layout.segments, dropout)
         return self.after_attention(x_BTD, attended_BTHK, layout, index)
 
-    def before_attention(self, x_BTD: Array, layout: Layout, index: ArrayLike) -> tuple[Array, ...]:
+    def before_attention(self, x_BTD: Array, layout: Layout, is_top: ArrayLike) -> tuple[Array, ...]:
         """The residual stream, and the queries, keys and values [B, T, H, K]. A decoder caches these."""
-        block, is_query_layer = self.block, index == self.config.num_layers - 1
+        block, if_top = self.block, partial(_where, is_top)
         if self.config.final_norm == "before_query":
-            x_BTD = jnp.where(is_query_layer, self.final_norm(x_BTD), x_BTD)
+            x_BTD = if_top(self.final_norm(x_BTD), x_BTD)
         normed_BTD = self.collectives.gather_sequence(block.attention_norm(x_BTD))
         # The top layer asks with a learned vector for the position, not with the hidden state.
-        learned_BTD = self.query_embedding[layout.positions].astype(self.dtype)
-        asking_BTD = jnp.where(is_query_layer, learned_BTD, normed_BTD)
+        asking_BTD = if_top(self.query_embedding[layout.positions].astype(self.dtype), normed_BTD)
         qkv = block.query(asking_BTD), block.key(normed_BTD), block.value(normed_BTD)
         return x_BTD, *(y.reshape(*y.shape[:2], -1, self.config.head_size) for y in qkv)
 
@@ -161,6 +157,12 @@ class PanGu(Module):
         first_position = self.collectives.index() * x_BTD.shape[1]
         dropout = Dropout.at(self.config.dropout, layout.dropout_keys, index, site, offset=first_position)
         return x_BTD if dropout is None else cheap(Dropout.activations)(dropout, x_BTD)
+
+
+def _where(condition: ArrayLike, chosen: Array, other: Array) -> Array:
+    if isinstance(condition, bool):  # then the side that is not taken has no backward pass either
+        return chosen if condition else other
+    return jnp.where(condition, chosen, other)
 
 
 def hidden_states(model: PanGu, weights: dict[str, Any], ids_BT: Array, layout: Layout) -> Array:

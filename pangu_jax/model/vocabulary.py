@@ -50,7 +50,7 @@ def _loss_and_gradients(
         logprobs_N, probabilities_NV = _softmax(model, narrow_VD, hidden_ND, targets_N)
         is_target_NV = _own_ids(model, table_VD) == targets_N[:, None]
         d_logits_NV = ((probabilities_NV - is_target_NV) * weights_N[:, None]).astype(dtype)
-        d_hidden_ND = model.kernels.product(d_logits_NV, narrow_VD, 1, 0).astype(dtype)
+        d_hidden_ND = model.kernels.product(d_logits_NV, narrow_VD, 1, 0, dtype)
         d_table_VD += model.kernels.product(d_logits_NV, hidden_ND, 0, 0)
         return d_table_VD, (-(logprobs_N * weights_N).sum(), d_hidden_ND)
 
@@ -73,14 +73,15 @@ def _softmax(model: PanGu, table_VD: Array, hidden_ND: Array, targets_N: Array) 
     """The targets' log-probabilities, and the probabilities of this shard's ids."""
     across = model.collectives
     logits_NV = logits(model, table_VD, hidden_ND)
-    top_N = across.max(logits_NV.max(-1))
-    unnormalized_NV = jnp.exp(logits_NV - top_N[:, None])
+    log_total_N = model.kernels.log_sum_exp(logits_NV)
+    top_N = across.max(log_total_N)
     own_N = targets_N - across.index() * len(table_VD)
     target_N = logits_NV.at[jnp.arange(len(own_N)), own_N].get(
         mode="fill", fill_value=0, wrap_negative_indices=False
     )
-    target_N, total_N = across.sum(jnp.stack([target_N, unnormalized_NV.sum(-1)]))
-    return target_N - top_N - jnp.log(total_N), unnormalized_NV / total_N[:, None]
+    target_N, total_N = across.sum(jnp.stack([target_N, jnp.exp(log_total_N - top_N)]))
+    log_total_N = top_N + jnp.log(total_N)
+    return target_N - log_total_N, jnp.exp(logits_NV - log_total_N[:, None])
 
 
 def _own_ids(model: PanGu, table_VD: Array) -> Array:

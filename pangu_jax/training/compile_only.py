@@ -31,7 +31,7 @@ def compile_step(config: Config, plan: Plan, chip: str) -> CompiledStep:
 def lower_step(config: Config, plan: Plan, chip: str) -> Any:
     plan.check(workload_of(config), plan.chips)
     mesh = absent_mesh(plan, chip)
-    target = Target("gpu", GPUS[chip].major >= 8) if chip in GPUS else Target(chip, chip == "tpu")
+    target = Target.nvidia(GPUS[chip].major) if chip in GPUS else Target(chip, chip == "tpu")
     trainer = Trainer(config, plan, mesh, target)
 
     def described(shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.ShapeDtypeStruct:

@@ -64,10 +64,14 @@ class Trainer:
         kernels = kernels_for(target, config.model, self.dtype)
         self.model = PanGu(config.model, activation_dtype(self.dtype), kernels, collectives)
         parts = _parts_of(self.model, config.tune.method)
-        self.loss = ShardedLoss(self.placement, parts, self.model.dtype, keep_products, self.learning)
+        unrolls = config.model.num_layers <= target.most_unrolled_layers
+        self.loss = ShardedLoss(
+            self.placement, parts, self.model.dtype, keep_products, self.learning, unrolls
+        )
         outputs = self.state_shardings, self.placement.everywhere
-        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=outputs)
-        self.summed_loss = jax.jit(lambda weights, rows: self.loss.value(weights, _batch(rows, 1.0)))
+        compiled = partial(jax.jit, compiler_options=target.compiler_options)
+        self.step = compiled(self._step, donate_argnums=0, out_shardings=outputs)
+        self.summed_loss = compiled(lambda weights, rows: self.loss.value(weights, _batch(rows, 1.0)))
 
     def initial_state(self, weights: Weights | None = None) -> TrainState:
         """Made on the devices, each shard where it will stay."""
@@ -111,7 +115,8 @@ class Trainer:
         return state, Metrics(loss, norm, jnp.asarray(scale))
 
     def _orthogonalized(self, spec: WeightSpec, stack: Array) -> Array:
-        return map_matrices(self.placement, spec, partial(orthogonalized, self.model, spec), stack)
+        work = partial(orthogonalized, self.model, spec)
+        return map_matrices(self.placement, spec, work, stack, self.model.kernels.numbers_at_once)
 
     def _initial_state(self, weights: Weights | None) -> TrainState:
         if weights is None:
@@ -131,8 +136,8 @@ def _parts_of(model: PanGu, tuning_method: str | None) -> Parts:
         x = model.using(shared).embed(batch.ids, batch.layout)
         return add_prompt_vectors(model, shared.get(VECTORS), x, batch.ids)
 
-    def layer(shared: Weights, block: Weights, x: Array, batch: Batch, index: Array) -> Array:
-        return model.using(shared, block).layer(x, batch.layout, index)
+    def layer(shared: Weights, own: Weights, x: Array, batch: Batch, index: Array, is_top: Any) -> Array:
+        return model.using(shared, own).layer(x, batch.layout, index, is_top)
 
     def loss(shared: Weights, x: Array, batch: Batch) -> Array:
         arrays = shared["word_embedding"], model.using(shared).head(x), batch.targets, batch.weights

@@ -62,10 +62,10 @@ def stored_bytes(program: Program, plan: Plan) -> float:
     if not software.lean or (software.stores_float32 and plan.recompute == "none"):
         numbers += 5 * stream + ffn  # float32 inputs of the norms, their outputs, masks, and GELU's output
     elif plan.recompute == "none":
-        # The matmuls' inputs, three of them gathered whole; the final norm's; and a fused kernel's mask.
-        numbers += (
-            3 * work.hidden_size + heads + ffn + stream + (software.attention == "fused") * work.seq_len
-        )
+        numbers += 2 * work.hidden_size + ffn  # the matmuls' inputs, two of them gathered whole
+        numbers += (software.attention == "fused" and software.stores_mask) * work.seq_len
+        if not program.is_unrolled(plan):  # in a loop, each layer has the Query layer's too, and a copy
+            numbers += work.hidden_size + stream + heads
     if software.attention == "plain" and plan.recompute == "none":
         numbers += 3 * program.scores_a_token(plan)  # float32 softmax, and its narrow copy
     return program.number_bytes * numbers
@@ -75,6 +75,8 @@ def _layer_scratch(program: Program, plan: Plan) -> float:
     """Of the backward pass. The counts of buffers are read from programs compiled for H100."""
     work, narrow = program.work, program.number_bytes
     matrices = (narrow + FLOAT32) * program.weights(plan).layer  # cut from the stack, and their gradients
+    if program.is_unrolled(plan):
+        matrices = 0
     numbers = 10 * work.hidden_size + 3 * work.ffn_size / plan.tensor + work.seq_len
     scores = SCORE_BYTES[program.software.attention] * program.scores_a_token(plan)
     return matrices + program.microbatch_tokens(plan) * (narrow * numbers + scores)

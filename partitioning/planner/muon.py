@@ -16,7 +16,7 @@ def seconds(program: Program, plan: Plan, links: Mapping[str, Link], flop_rate: 
     # A round is a Gram matrix, its square (which the runner does not split), and their mix times the matrix.
     square = 2 * hidden**3 / (plan.tensor if trades else 1)
     flops = sum(4 * hidden**2 * width / plan.tensor + square for width in widths)
-    gram_bytes = (FLOAT32 * trades + 2 * program.number_bytes) * hidden**2
+    gram_bytes = (2 + trades) * program.number_bytes * hidden**2
     a_round = flops / flop_rate + len(widths) * links[TENSOR].gather(gram_bytes)
 
     layer_bytes = FLOAT32 * program.weights(plan).matrices

@@ -20,6 +20,9 @@ class Software:
     splits_sequence: bool = True  # between blocks, over the tensor axis
     lean: bool = True  # `selective` stores only products, and `full` skips a layer's last matmul
     fuses_accumulation: bool = False  # a matmul adds its weight gradient straight into the sum
+    most_unrolled_layers: int = 0  # unrolled, it fuses accumulation and copies nothing into stacks
+    stores_mask: bool = True  # of the documents, for fused attention
+    pace: float = 1.0  # of its matmuls, against the runs that the hardware's efficiency is fitted to
     overlap: Literal["none", "backward", "all"] = "backward"  # which collectives run beside matmuls
     gathers_once: bool = False  # sharded weights are gathered once a step, even with no pipeline
     narrows_late: bool = False  # weights are narrowed at each use, unless they are gathered first
@@ -83,6 +86,9 @@ class Program:
 
     def gathers_layer_by_layer(self, plan: Plan) -> bool:
         return plan.gathers_layer_by_layer and not self.software.gathers_once
+
+    def is_unrolled(self, plan: Plan) -> bool:
+        return plan.can_unroll and self.work.num_layers <= self.software.most_unrolled_layers
 
     def microbatch_tokens(self, plan: Plan) -> int:
         return self.work.batch_size // (plan.data * plan.microbatches) * self.work.seq_len

@@ -6,6 +6,7 @@ from partitioning.plan import Plan
 from partitioning.planner import muon
 from partitioning.planner.hardware import Hardware
 from partitioning.planner.links import links_of
+from partitioning.planner.memory import stored_bytes
 from partitioning.planner.program import FLOAT32, Program
 from partitioning.planner.ticks import ticks_of
 from partitioning.rules import DATA, STAGE, TENSOR
@@ -54,6 +55,7 @@ class Costs:
         self.program, self.plan, self.work, self.software = program, plan, program.work, program.software
         self.links, self.weights = links_of(program, plan, hardware), program.weights(plan)
         self.flop_rate = hardware.peak_flops(program.number_bytes) * hardware.matmul_efficiency
+        self.flop_rate *= self.software.pace
         self.byte_rate = hardware.memory_bandwidth * 1e9 * hardware.memory_efficiency
         self.number_rate = self.byte_rate / program.number_bytes
         self.layer_by_layer = program.gathers_layer_by_layer(plan)
@@ -122,6 +124,11 @@ class Costs:
         sums = (program.owned_weights(plan) if self.layer_by_layer else self.weights).layer
         added = program.number_bytes * self.weights.layer + 2 * software.gradient_bytes * sums
         accumulation = 0.0 if software.fuses_accumulation else added / self.byte_rate
+        if program.is_unrolled(plan):
+            accumulation = software.gradient_bytes * sums / self.byte_rate  # the matmul reads the sum
+        elif software.most_unrolled_layers:  # what is saved is copied into a stack, and out again
+            copy = 2 * self.tokens * stored_bytes(program, plan) / self.byte_rate
+            forward, backward = forward + copy, backward + copy
 
         gather = scatter = 0.0
         if self.layer_by_layer:

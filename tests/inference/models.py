@@ -20,9 +20,9 @@ from tests.commands import ROOT
 SHAPE = ModelConfig(num_layers=3, hidden_size=64, ffn_size=96, num_heads=4, seq_len=48, vocab_size=403)
 
 
-def random_model(to="float32", tokenizer=None, end_id=None, **shape):
+def random_model(to="float32", tokenizer=None, end_id=None, std=0.15, **shape):
     config = replace(SHAPE, **shape)
-    weights = reference.random_weights(config)
+    weights = reference.random_weights(config, std=std)
     if to != "float32":
         weights = join_scales(dict(compress_tensors(weights.items(), to)))
     return StoredModel(config, tokenizer, end_id, None, weights)

@@ -61,18 +61,8 @@ def test_the_engine_runs_the_weights_that_are_stored(tmp_path, to, options):
     np.testing.assert_allclose(logprobs, models.logprobs(open_model(tmp_path / to), ids), atol=0.015)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("to", ["float32", *FORMATS])
-def test_decoding_on_a_gpu(to):
-    stored, prompt = random_model(to), random_ids(20)
-    completion = pangu_jax.load(stored).generate(prompt, max_tokens=8, seed=0)
-    expected = models.logprobs(stored, prompt + completion.ids)[-8:]
-    tolerance = 1e-4 if to == "float32" else 0.1  # activations are rounded to bfloat16 for each product
-    np.testing.assert_allclose([token.logprob for token in completion.tokens], expected, atol=tolerance)
-
-
 def test_a_tensor_past_the_range_of_float16_stays_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoder, "cache_shape", lambda _, cells: cache_shape(original, cells))  # float32
+    monkeypatch.setattr(decoder, "cache_shape", lambda _, *rest: cache_shape(original, *rest))  # float32
     original, ids = random_model(), random_ids(16)
     original.weights["layers.0.ffn_up.kernel"][3, 5] = 1e6
     compress(original, "float16", tmp_path / "m")

@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 
 import jax
@@ -69,9 +70,31 @@ def test_a_short_prompt_gets_the_same_answer_beside_a_long_one(setup, temperatur
     assert_follows_reference(short, beside)
 
 
-@pytest.mark.parametrize("setup", ["xla", "cpu"])
-def test_streams_that_come_go_and_share_prefixes_in_a_small_cache(setup):
-    model, random = pangu_jax.load(STORED, cache_tokens=1, **SETUPS[setup]), np.random.default_rng(0)
+def running_ahead(model, steps=1):
+    """As on a GPU."""
+    decoder = model.engines[0].decoder
+    decoder.backend = replace(decoder.backend, steps_ahead=steps)
+    return model
+
+
+def test_running_a_step_ahead_changes_no_answer():
+    stored = random_model(end_id=7, vocab_size=12)  # so that answers end early, and penalties bite
+    prompts = [np.random.default_rng(n).integers(0, 12, 1 + n % 9).tolist() for n in range(40)]
+    plain, ahead = (running_ahead(pangu_jax.load(stored, streams=5), steps) for steps in (0, 1))
+    for max_tokens in 9, 0, 1, 2, 6:  # later rounds find the cells of earlier ones
+        settings = {"max_tokens": max_tokens, "seed": 1, "frequency_penalty": 2, "logprobs": 2}
+        expected, actual = (model.generate(prompts, **settings) for model in (plain, ahead))
+        assert [(x.ids, x.finish_reason) for x in actual] == [(x.ids, x.finish_reason) for x in expected]
+    assert {x.finish_reason for x in actual} == {"stop", "length"}
+    for prompt, completion in zip(prompts, actual, strict=True):
+        if completion.ids:
+            assert_follows_reference(prompt, completion, stored)
+
+
+@pytest.mark.parametrize("setup, steps_ahead", [("xla", 0), ("xla", 1), ("cpu", 0)])
+def test_streams_that_come_go_and_share_prefixes_in_a_small_cache(setup, steps_ahead):
+    model = running_ahead(pangu_jax.load(STORED, cache_tokens=1, **SETUPS[setup]), steps_ahead)
+    random = np.random.default_rng(0)
     (engine,), stems, streams = model.engines, [random_ids(30, seed) for seed in range(12)], []
     for turn in range(60):
         for _ in range(30 if turn == 0 else random.integers(3)):  # the first step cannot hold all its prompts

@@ -32,7 +32,8 @@ def exact(settings):
 def drawn(each_settings):
     random, history = np.random.default_rng(1), np.concatenate([PROMPT, ANSWER])
     draws = [Draw(0, settings, history, len(PROMPT), random) for settings in each_settings]
-    return [token.id for token in sample(jnp.asarray(LOGITS[None]), draws, DRAWS, len(LOGITS), 8)]
+    drawn = sample(jnp.asarray(LOGITS[None]), draws, jnp.zeros(DRAWS, int), DRAWS, len(LOGITS), 8)
+    return [token.id for token in drawn.tokens(range(len(draws)))]
 
 
 def fit(ids, probabilities):

@@ -7,9 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 from pangu_jax.config import ModelConfig
-from pangu_jax.model.attention import cudnn_attention, flash_attention, plain_attention, splash_attention
+from pangu_jax.model import log_sum_exp, norm
+from pangu_jax.model.attention import (
+    cudnn_attention,
+    flash_attention,
+    hopper_attention,
+    plain_attention,
+    splash_attention,
+)
 from pangu_jax.model.blocked_attention import blocked_attention
 from pangu_jax.model.dropout import Dropout, Site, row_keys
 from pangu_jax.model.kernels import Kernels, Target, kernels_for
@@ -113,3 +121,45 @@ def test_the_loss_in_blocks_matches_the_whole_and_never_holds_all_logits():
     assert compiled.memory_analysis().temp_size_in_bytes < targets.size * 5000 * 4 / 5
     actual, expected = compiled(table, hidden), jax.jit(jax.value_and_grad(whole, (0, 1)))(table, hidden)
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5), actual, expected)
+
+
+@pytest.mark.parametrize("kernel", [log_sum_exp.in_one_pass, log_sum_exp.in_two_passes])
+def test_log_sum_exp_of_large_small_and_hidden_logits(kernel):
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(size=(4, 300)) * [[1], [30], [1e4], [1]] + [[0], [-500], [0], [500]])
+    x[rng.random(x.shape) < 0.5] = -np.inf
+    np.testing.assert_allclose(kernel(x), scipy.special.logsumexp(np.float64(x), 1), rtol=1e-6)
+    assert kernel(jnp.full((1, 5), -jnp.inf)) < -1e30  # a shard that holds only padding
+
+
+def test_the_norms_gradients_are_the_derived_ones():
+    rng = np.random.default_rng(0)
+    x, dy = np.float32(3 + rng.normal(size=(2, 2, 5, 24)))
+    scale, bias = np.float32(rng.normal(size=(2, 24)))
+
+    def definition(x, scale, bias):
+        return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5) * scale + bias
+
+    actual, expected = (
+        jax.vjp(f, x, scale, bias)[1](dy) for f in (partial(norm.layer_norm, norm.gradients), definition)
+    )
+    for one, other in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(one, other, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "generation, sizes, expected",
+    [
+        (7, {}, blocked_attention),
+        (8, {}, cudnn_attention),
+        (9, {}, hopper_attention),
+        (9, {"seq_len": 1000}, cudnn_attention),
+        (9, {"hidden_size": 24 * 16}, cudnn_attention),
+        (9, {"attention_dropout": 0.1}, blocked_attention),
+        (10, {}, cudnn_attention),
+    ],
+)
+def test_only_hopper_gets_hoppers_attention_and_only_in_whole_tiles(monkeypatch, generation, sizes, expected):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    target = Target.nvidia(generation)
+    assert kernels_for(target, ModelConfig(**sizes), target.fastest_dtype).attention is expected

@@ -14,6 +14,7 @@ from tests.models import (
     PAD_ID,
     assert_tensors_agree,
     gathered,
+    loss_and_gradients,
     packed_rows,
     placed,
     small_config,
@@ -113,6 +114,33 @@ def test_bfloat16_follows_float32_under_all_five_dimensions():
 
     # Eight layers of bfloat16 cost a few percent on one device too. The plan must add nothing to that.
     assert error(gradients) < 1.25 * error(three_steps(config, Plan())[2]) < 0.1
+
+
+@pytest.mark.parametrize(
+    "final_norm, plan",
+    [
+        ("before_query", Plan(microbatches=2)),
+        ("after_query", Plan(data=2, tensor=2, microbatches=2, recompute="selective")),
+        pytest.param("before_query", Plan(recompute="full"), marks=slow),
+    ],
+    ids=str,
+)
+def test_unrolled_layers_give_the_loops_gradients(final_norm, plan):
+    config = small_config(model__num_layers=3, model__final_norm=final_norm, model__dropout=0.1)
+    inputs = reference.random_weights(config.model), packed_rows(config.model, 8)
+    unrolled, looped = trainer_for(config, plan, unrolls=True), trainer_for(config, plan)
+    (loss, gradients), (expected_loss, expected) = (
+        loss_and_gradients(x, *inputs) for x in (unrolled, looped)
+    )
+    assert loss == pytest.approx(expected_loss, abs=1e-5)
+    assert_tensors_agree(gradients, expected, 1e-5)
+
+    def loops(trainer):
+        return str(jax.make_jaxpr(trainer.gradients)(trainer.state_shapes.weights, inputs[1], 1, 1.0)).count(
+            "scan["
+        )
+
+    assert loops(unrolled) == loops(looped) - 2
 
 
 def test_microbatches_with_unequal_token_counts_give_the_whole_batch_mean():

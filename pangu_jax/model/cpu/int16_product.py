@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from pangu_jax.cpu import lanes
 from pangu_jax.cpu.calls import launch_pooled, operand, result, size
@@ -28,14 +29,14 @@ BLOCK = 8  # a task is this many panels each way: its sums and one run of its op
 ROUNDED_AT_ONCE = 16  # panels
 
 
-def int16_product(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
+def int16_product(a: Array, b: Array, a_axis: int, b_axis: int, dtype: DTypeLike = jnp.float32) -> Array:
     """Sums over one axis of each matrix, in float32."""
     (a_codes, a_units), (b_codes, b_units) = _rounded(a, a_axis), _rounded(b, b_axis)
     rows, columns = a_units.shape[1], b_units.shape[1]
     out = jax.ShapeDtypeStruct((rows * WIDTH, columns * WIDTH), jnp.float32)
     tasks, words = -(-rows // BLOCK) * -(-columns // BLOCK), np.array([-(-a.shape[a_axis] // 2)], np.int32)
     y = launch_pooled(_multiply, tasks, out, a_codes, a_units, b_codes, b_units, words)
-    return y[: a.shape[1 - a_axis], : b.shape[1 - b_axis]]
+    return y[: a.shape[1 - a_axis], : b.shape[1 - b_axis]].astype(dtype)
 
 
 def _rounded(x: Array, axis: int) -> tuple[Array, Array]:
