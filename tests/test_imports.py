@@ -53,3 +53,10 @@ for package in (pangu_jax.cli, input_pipeline):
 print(sorted({"jax", "grain"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).strip() == "[]"
+
+
+def test_training_loads_no_other_framework():
+    program = (
+        "import sys, pangu_jax.training.run; print({'torch', 'tensorflow', 'boto3'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).strip() == "set()"

@@ -1,8 +1,10 @@
 """Training the spam classifier with fastText, and the quality classifier by logistic regression."""
 
 import logging
+import os
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,19 +86,22 @@ def _distinct(texts: list[str], config: CorpusConfig) -> list[str]:
 def train(name: str, positive: list[str], negative: list[str]) -> tuple[Classifier, Scores]:
     """The "spam" or "quality" classifier, fitted to all examples, and its scores by cross-validation."""
     fit = {"spam": fit_fasttext, "quality": fit_logistic}[name]
-    hits = false_alarms = wanted = held_out = 0
-    for fold in range(FOLDS):
-        learnt = [[t for n, t in enumerate(texts) if n % FOLDS != fold] for texts in (positive, negative)]
-        classifier = fit(*learnt)
+    sizes = np.cumsum([len(positive[fold::FOLDS]) + len(negative[fold::FOLDS]) for fold in range(FOLDS)])
+    folds = min(FOLDS, 1 + int(np.searchsorted(sizes, ENOUGH_HELD_OUT)))
+
+    def fit_without(fold: int | None) -> Classifier:
+        return fit(*([t for n, t in enumerate(texts) if n % FOLDS != fold] for texts in (positive, negative)))
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:  # fastText trains outside Python's lock
+        *partial_fits, whole = threads.map(fit_without, [*range(folds), None])
+    hits = false_alarms = wanted = 0
+    for fold, classifier in enumerate(partial_fits):
         hits += sum(classifier.probability(text) > 0.5 for text in positive[fold::FOLDS])
         false_alarms += sum(classifier.probability(text) > 0.5 for text in negative[fold::FOLDS])
         wanted += len(positive[fold::FOLDS])
-        held_out += len(positive[fold::FOLDS]) + len(negative[fold::FOLDS])
-        if held_out >= ENOUGH_HELD_OUT:
-            break
-    return fit(positive, negative), Scores(
+    return whole, Scores(
         examples=len(positive) + len(negative),
-        held_out=held_out,
+        held_out=int(sizes[folds - 1]),
         precision=hits / max(1, hits + false_alarms),
         recall=hits / wanted,
         f1=2 * hits / (wanted + hits + false_alarms),

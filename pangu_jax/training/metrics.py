@@ -7,10 +7,10 @@ import struct
 import time
 from typing import Any
 
+import google_crc32c
 from etils import epath
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import masked_crc32c
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from input_pipeline.files import is_remote
 from input_pipeline.storage import make_folder, write_whole
@@ -66,10 +66,15 @@ class GrowingFile:
 
 
 def _event(**fields: Any) -> bytes:
-    """One TFRecord. SummaryWriter's thread would die on a full disk, and leave training waiting for it."""
+    """One TFRecord. The usual writers load PyTorch or TensorFlow, and on a full disk their thread dies."""
     content = Event(wall_time=time.time(), **fields).SerializeToString()
     parts = struct.pack("<Q", len(content)), content
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+    return b"".join(part + struct.pack("<I", _checksum(part)) for part in parts)
+
+
+def _checksum(content: bytes) -> int:
+    crc = google_crc32c.value(content)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32  # TFRecord's mask
 
 
 def _step_of(line: bytes) -> float:
