@@ -113,7 +113,7 @@ def peer(name: str, batch_size: str, microbatch: str) -> None:
         return torch.cuda.current_stream().record_event()
 
     seconds = sustained_seconds(queue, torch.cuda.Event.synchronize, TIMED_SECONDS)
-    report(name, size, seconds, "Transformers, one document a row")
+    report(name, size, seconds, f"Transformers in {torch.cuda.max_memory_allocated() / 2**30:.0f} GiB")
 
 
 def attention() -> None:

@@ -32,9 +32,14 @@ def faults(config: Config, plan: Plan, compiled: Any) -> list[str]:
 
 
 def attention_faults(compiled: Any) -> Iterator[str]:
-    kernels = ("flash_output_kernel", "flash_query_kernel", "flash_key_kernel")
-    if not all(name in compiled.as_text() for name in kernels):
+    if all(f"flash_{name}_kernel" in compiled.as_text() for name in ("output", "query", "key")):
+        return
+    calls = [call for call in compiled_program.library_calls(compiled) if "cudnn$fmha" in call[0]]
+    backward = [results for name, results in calls if "Backward" in name]
+    if len(backward) != 1 or len(calls) == 1:
         yield "attention is not fused, forward and backward"
+    elif sum(len(array.shape) == 4 for array in backward[0]) > 3:
+        yield "attention computes a gradient for its mask, as it does before jax 0.11"
 
 
 def matmul_faults(compiled: Any) -> Iterator[str]:

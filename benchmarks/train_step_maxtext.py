@@ -40,8 +40,8 @@ GPT3 = {
     "enable_dropout": False,
     "dtype": "float32",
 }
-# Nothing is recomputed, and no layer is cut from a stack.
-FASTEST = {"attention": "dot_product", "remat_policy": "none", "scan_layers": False}
+# Faster here than unrolled layers, separate Q, K and V, or either kind of recomputation.
+FASTEST = {"attention": "dot_product", "remat_policy": "none", "scan_layers": True}
 
 
 def maxtext_step(shape: str, changes: list[str], scratch: str) -> Callable[[], float]:

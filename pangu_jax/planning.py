@@ -175,7 +175,7 @@ def _target_of(hardware: Hardware) -> Target:
     if hardware.name == CPU:
         return Target(CPU, has_bfloat16=False)
     if hardware.name in HOPPERS:
-        return Target("gpu", True, is_hopper=True)
+        return Target.nvidia(9)
     return Target("tpu" if _is_in(hardware, TPUS) else "gpu", hardware.name not in WITHOUT_BFLOAT16)
 
 

@@ -16,6 +16,7 @@ from pangu_jax.model.blocked_attention import BLOCKED_RESIDUALS, blocked_attenti
 
 KEPT = "matmul_output"
 WIDE = 256  # from this hidden size, our own CPU kernels repay the seconds that they take to compile
+HOPPER_JAX = (0, 11, 2), (0, 13)  # Mosaic GPU changes between releases; under others, cuDNN and XLA serve
 HOPPER_HEADS = range(16, 129, 16)  # sizes that the kernels of `hopper/` take
 MOST_UNROLLED = 64  # layers; the compile takes longer with each
 # XLA's own matmuls are no faster and take long to tune, and to join two matmuls it copies their factors.
@@ -58,7 +59,10 @@ class Target:
     @classmethod
     def nvidia(cls, generation: int) -> "Target":
         """Ampere is 8, and Hopper 9."""
-        return cls("gpu", generation >= 8, is_hopper=generation == 9 and jax.__version_info__ >= (0, 11))
+        oldest, too_new = HOPPER_JAX
+        return cls(
+            "gpu", generation >= 8, is_hopper=generation == 9 and oldest <= jax.__version_info__ < too_new
+        )
 
     @property
     def compiler_options(self) -> dict[str, Any] | None:

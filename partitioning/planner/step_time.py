@@ -57,7 +57,7 @@ class Costs:
         self.flop_rate = hardware.peak_flops(program.number_bytes) * hardware.matmul_efficiency
         self.flop_rate *= self.software.pace
         self.byte_rate = hardware.memory_bandwidth * 1e9 * hardware.memory_efficiency
-        self.number_rate = self.byte_rate / program.number_bytes
+        self.number_rate = self.byte_rate / program.number_bytes * self.software.pace
         self.layer_by_layer = program.gathers_layer_by_layer(plan)
         self.tokens = program.microbatch_tokens(plan)
         self.stream_bytes = self.tokens * self.work.hidden_size * program.number_bytes

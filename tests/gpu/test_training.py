@@ -27,7 +27,7 @@ def on_the_processor():
 )
 def test_hopper_attention_for_documents_of_every_length(head_size, dtype):
     if not Target.of(jax.devices()[0]).is_hopper:
-        pytest.skip("needs an H100 or H200, and jax 0.11")
+        pytest.skip("needs an H100 or H200, and a JAX that builds its kernels")
     random, places = np.random.default_rng(0), np.arange(448)
     scattered = np.cumsum(random.random((4, 448)) < np.array([[0.003], [0.01], [0.05], [0.3]]), 1)
     segments = np.int32(

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 from input_pipeline.rows import pack
+from pangu_jax.model.kernels import Target
+from pangu_jax.training.step import Trainer
+from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
 from tests import reference
 from tests.models import (
@@ -141,6 +144,17 @@ def test_unrolled_layers_give_the_loops_gradients(final_norm, plan):
         )
 
     assert loops(unrolled) == loops(looped) - 2
+
+
+def test_a_gpus_plain_kernels_train_as_the_processors_do():
+    """Among them Muon on several matrices at once, and the logits read in one pass."""
+    config = small_config(optimizer__name="muon")
+    plan, results = Plan(data=2, tensor=2, **SHARDED), []
+    for target in Target("gpu", False), Target("cpu", False):
+        trainer = Trainer(config, plan, build_mesh(plan, jax.devices()[: plan.chips]), target)
+        state = trainer.initial_state(placed(trainer, reference.random_weights(config.model)))
+        results.append(gathered(trainer, trainer.step(state, batch(config, 1), 1, 1e-3)[0].weights))
+    assert_tensors_agree(*results, 1e-4)
 
 
 def test_microbatches_with_unequal_token_counts_give_the_whole_batch_mean():

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from benchmarks.gpu_program import attention_faults
 from pangu_jax import load_config
 from pangu_jax.training.compile_only import compile_step, lower_step
 from partitioning.plan import Plan
@@ -49,3 +50,4 @@ def test_200b_compiles_on_2048_virtual_devices():
 def test_the_h100_program_fits(name, plan, most_gib):
     compiled = compile_step(load_config(name), plan, "h100")
     assert compiled.memory_gib < most_gib
+    assert not list(attention_faults(compiled.program))

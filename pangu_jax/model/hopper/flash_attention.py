@@ -4,7 +4,7 @@ cuDNN takes the documents as a [T, S] mask, which it reads for every head and wh
 block of threads owns 64 places of one head, and visits only the tiles that their documents reach.
 
 The backward pass is two kernels, one that owns queries and one that owns keys. Both work the weights out
-again, but no sum is shared between blocks, so a step repeats bit for bit.
+again, but no sum is shared between blocks, so the results repeat bit for bit.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,13 +38,13 @@ def _forward(q: Array, k: Array, v: Array, segments_BT: Array) -> tuple[Array, A
 
 @jax.jit
 def _outputs(q: Array, k: Array, v: Array, segments_BT: Array) -> tuple[Array, Array]:
-    return _launch(_output_kernel, 1, (q, _per_query(q)), q, k, v, _reach(segments_BT)[0])
+    return _launch(_output_kernel, 1, (q, _per_query(q)), q, k, v, reach_of(segments_BT)[0])
 
 
 @jax.jit
 def _backward(saved: Any, d_out: Array) -> tuple[Any, ...]:
     q, k, v, segments_BT, out, log_total_BHT = saved
-    (first_BT, last_BT), both = _reach(segments_BT), (q, k, v, d_out, log_total_BHT)
+    (first_BT, last_BT), both = reach_of(segments_BT), (q, k, v, d_out, log_total_BHT)
     dq, mean_BHT = _launch(_query_kernel, 3, (q, log_total_BHT), *both, out, first_BT)
     return dq, *_launch(_key_kernel, 2, (k, v), *both, mean_BHT, last_BT), None
 
@@ -101,7 +101,10 @@ def _key_kernel(
 
 
 def _sweep(add: Any, arrays: Sequence[Ref], reach: Ref, direction: int, arrived: Ref, start: Any) -> Any:
-    """Folds `add` over tiles, from this block's own to the furthest that one of its documents reaches."""
+    """Folds `add` over tiles, from this block's own to the furthest that one of its documents reaches.
+
+    It waits for the block's own tiles only after it has asked for the first of the others.
+    """
     row, tile = lax.axis_index("row"), lax.axis_index("tile")
     furthest = reach[row, tile * ROWS + (ROWS - 1 if direction > 0 else 0)]
     reach_N = tiles.load(reach.at[row, pl.ds(tile * ROWS, ROWS)], PER_ROW, optimized=False)
@@ -155,7 +158,7 @@ def _own(x: Ref) -> Ref:
     return _own_head(x).at[pl.ds(lax.axis_index("tile") * ROWS, ROWS)]
 
 
-def _reach(segments_BT: Array) -> tuple[Array, Array]:
+def reach_of(segments_BT: Array) -> tuple[Array, Array]:
     """The first and the last place of each token's document."""
     ahead_BTS = segments_BT[:, :, None] - segments_BT[:, None, :]
     return (ahead_BTS > 0).sum(-1), (ahead_BTS >= 0).sum(-1) - 1

@@ -1,0 +1,49 @@
+"""What can be known of Hopper's kernels without the card. `tests/gpu/` runs them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pangu_jax.inference.attention import Cache, View
+from pangu_jax.inference.hopper import BACKEND
+from pangu_jax.inference.hopper.attention import look
+from pangu_jax.model.hopper import flash_attention, norm
+from pangu_jax.model.kernels import Target
+
+
+def test_a_tokens_reach_is_its_document():
+    segments = np.cumsum(np.random.default_rng(0).random((5, 70)) < [[0], [0.05], [0.2], [0.6], [1]], 1)
+    first, last = flash_attention.reach_of(segments)
+    for row, place in np.ndindex(segments.shape):
+        document = np.flatnonzero(segments[row] == segments[row, place])
+        assert (first[row, place], last[row, place]) == (document[0], document[-1])
+
+
+def test_each_query_sees_the_cells_of_its_own_sequence_in_the_tiles_that_are_read():
+    shared, first, second = [300, 5, 6], [130, 131], [7]
+    cells, until = [*shared, *first, *shared, *second, 0, 0], [5] * 5 + [9] * 4 + [0, 0]
+    cache = Cache(*jnp.zeros((2, 1, 1, 384, 16)))
+    mask, used, count = look(View(jnp.array([3, 4, 8]), 3, jnp.array(cells), jnp.array(until), 9), cache)
+    seen = [set(np.flatnonzero(row == 0)) for row in np.asarray(mask, np.float32)]
+    assert seen == [{*shared, 130}, {*shared, *first}, {*shared, *second}] + [set()] * 61
+    assert used[: count[0]].tolist() == [0, 2, 4]
+
+
+@pytest.mark.skipif(
+    not Target.nvidia(9).is_hopper, reason="needs a JAX that builds them; Python 3.12 has one"
+)
+def test_every_kernel_lowers():
+    def all_of_them():
+        x, places = jnp.zeros((1, 64, 16, 80), jnp.bfloat16), jnp.arange(16)
+        out, pullback = jax.vjp(lambda x: flash_attention.attend(x, x, x, jnp.zeros((1, 64), int)), x)
+        rows, cache = x.reshape(4, 16, -1), Cache(*[x.swapaxes(1, 2)] * 2)
+        codes = BACKEND.matrix(
+            jnp.zeros((1, 64, 1280), jnp.int8), jnp.ones((1, 64, 10), x.dtype), "bfloat16", 0
+        )
+        attended = BACKEND.attend(x[0, :16], cache, 0, look(View(places, 16, places, places + 1, 16), cache))
+        return pullback(out), norm.gradients(rows, jnp.ones(1280), rows), codes.times(rows[0]), attended
+
+    assert (
+        jax.jit(all_of_them).trace().lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 6
+    )
