@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 
 from partitioning.errors import PlanError
 from partitioning.mesh import build_mesh
@@ -39,7 +39,7 @@ GPUS = {
 def absent_mesh(plan: Plan, chip: str) -> Any:
     """`chip` is one of GPUS, "cpu" for virtual devices, or "tpu", which allows lowering only."""
     if chip == "tpu":
-        return AbstractMesh(tuple(mesh_shape(plan).values()), MESH_AXES)
+        return AbstractMesh(tuple(mesh_shape(plan).values()), MESH_AXES, (AxisType.Auto,) * len(MESH_AXES))
     if chip == "cpu":
         return build_mesh(plan, _virtual_cpus(plan.chips))
     if chip not in GPUS:

@@ -77,7 +77,10 @@ def test_every_command_is_covered():
     assert {line.split()[0] for line in COMMANDS} == cli.commands().keys()
 
 
-@pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.split()[0])
+@pytest.mark.parametrize(
+    "line",
+    [pytest.param(x, marks=[pytest.mark.torch] * ("megatron" in x), id=x.split()[0]) for x in COMMANDS],
+)
 def test_a_wrong_path_or_flag(error_of, line):
     flags = plain(line)
     for place, (name, _, value) in enumerate(flag.partition("=") for flag in line.split()):

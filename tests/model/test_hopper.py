@@ -4,12 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pangu_jax.inference.attention import Cache, View
-from pangu_jax.inference.hopper import BACKEND
+from pangu_jax.inference.hopper import BACKEND, matrices
 from pangu_jax.inference.hopper.attention import look
-from pangu_jax.model.hopper import flash_attention, norm
+from pangu_jax.inference.matrices import Matrix
+from pangu_jax.model.attention import hopper_attention, plain_attention
+from pangu_jax.model.hopper import flash_attention, norm, softmax, tiles
 from pangu_jax.model.kernels import Target
+from tests.model.test_kernels import inputs, out_and_gradients
+
+new_jax = pytest.mark.skipif(not Target.nvidia(9).is_hopper, reason="needs JAX 0.11.2, and so Python 3.12")
 
 
 def test_a_tokens_reach_is_its_document():
@@ -30,9 +36,7 @@ def test_each_query_sees_the_cells_of_its_own_sequence_in_the_tiles_that_are_rea
     assert used[: count[0]].tolist() == [0, 2, 4]
 
 
-@pytest.mark.skipif(
-    not Target.nvidia(9).is_hopper, reason="needs a JAX that builds them; Python 3.12 has one"
-)
+@new_jax
 def test_every_kernel_lowers():
     def all_of_them():
         x, places = jnp.zeros((1, 64, 16, 80), jnp.bfloat16), jnp.arange(16)
@@ -47,3 +51,42 @@ def test_every_kernel_lowers():
     assert (
         jax.jit(all_of_them).trace().lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 6
     )
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """Pallas's interpreter, with plain products: its tensor cores take no factor from registers."""
+
+    def times(a, b):
+        return jnp.dot(a.astype(b.dtype), b, preferred_element_type=jnp.float32)
+
+    monkeypatch.setattr(tiles, "row_products", lambda *pairs: [times(a[...], b[...].T) for a, b in pairs])
+    for module in tiles, softmax:
+        monkeypatch.setattr(
+            module, "add_products", lambda *terms: tuple(x + times(a, b[...]) for x, a, b in terms)
+        )
+    with plgpu.force_gpu_interpret_mode():
+        yield
+
+
+@new_jax
+def test_simulated_attention_matches_the_definition(simulated):
+    *arrays, _ = (x[:1] for x in inputs(192, 16, jnp.bfloat16))
+    segments = np.searchsorted([10, 130, 131], np.arange(192), "right")[None].astype(np.int32)
+    expected = out_and_gradients(plain_attention, *(x.astype(jnp.float32) for x in arrays), segments)
+    np.testing.assert_allclose(out_and_gradients(hopper_attention, *arrays, segments), expected, atol=6e-2)
+
+
+@new_jax
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8])
+def test_a_simulated_product_matches_xlas(simulated, monkeypatch, dtype):
+    monkeypatch.setattr(matrices, "BLOCKS", 4)  # two parts, each of more runs than are in flight
+    random = np.random.default_rng(0)
+    x, values = (
+        jnp.float32(random.normal(size=(16, 1024))),
+        jnp.asarray(random.integers(-128, 128, (2, 128, 1024)), dtype),
+    )
+    exact = random.choice([-2, -0.5, 0.25, 1], (2, 128, 8))  # scaling by these rounds nothing
+    scales = jnp.bfloat16(exact) if dtype == jnp.int8 else None
+    actual, expected = (kind(values, scales, "bfloat16", 1).times(x) for kind in (BACKEND.matrix, Matrix))
+    np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())
