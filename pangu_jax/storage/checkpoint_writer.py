@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import jax
@@ -37,6 +38,7 @@ class CheckpointWriter:
     def __init__(self, checkpoints: Checkpoints, keep: int) -> None:
         self._checkpoints, self._keep = checkpoints, keep
         self._threads = ThreadPoolExecutor(WRITER_THREADS)
+        self._begun: Future[None] | None = None
         registry = ocp.type_handlers.create_type_handler_registry((_Leaf, _LeafHandler(self._threads)))
         self._orbax = ocp.AsyncCheckpointer(
             ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, type_handler_registry=registry),
@@ -50,9 +52,17 @@ class CheckpointWriter:
         self.wait()
         leaves = {name: _Leaf(tensor) for name, tensor in tensors.items()}
         notes = {"validation_loss": validation_loss}
-        self._orbax.save(self._checkpoints.path_of(step), ocp.args.PyTreeSave(leaves), custom_metadata=notes)
+        path, arguments = self._checkpoints.path_of(step), ocp.args.PyTreeSave(leaves)
+        begin = partial(self._orbax.save, path, arguments, custom_metadata=notes)
+        if jax.process_count() == 1:  # even to begin takes Orbax about as long as the copy did
+            self._begun = self._threads.submit(begin)
+        else:  # its barriers between hosts must keep their place among the steps
+            begin()
 
     def wait(self) -> None:
+        begun, self._begun = self._begun, None
+        if begun:
+            begun.result()
         self._orbax.wait_until_finished()
         if jax.process_index() == 0:
             self._checkpoints.prune(self._keep)
