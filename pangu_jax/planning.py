@@ -34,7 +34,8 @@ SUGGESTED = ("h100", "v5p", "ascend910")  # to those who have no accelerator
 TPU_KINDS = {"TPU v4": "v4", "TPU v5 lite": "v5e", "TPU v5": "v5p", "TPU v6 lite": "v6e"}
 WITHOUT_BFLOAT16 = ("t4", "v100", "ascend910")
 HOPPERS = ("h100", "h200")
-HOPPER_PACE = 1.4  # fitted to the steps that benchmarks/gpu.py times on one H100
+# From steps on one H100. The loop's is a step with cuDNN, less what our kernels save when timed alone.
+HOPPER = Software(pace=1.2, unrolled_pace=1.4)
 ASCEND_RUNNER = Software(
     splits_sequence=False,
     gathers_once=True,
@@ -112,12 +113,13 @@ def program_of(config: Config, hardware: Hardware, target: Target | None = None)
     dtype = target.training_dtype(config.model, config.train.dtype)
     kernels = kernels_for(target, config.model, dtype)
     fused = kernels.attention is not blocked_attention
-    software = Software(attention="fused" if fused else "blocked", logit_rows=kernels.logit_rows)
-    if target.is_hopper:
-        has_mask = kernels.attention is not hopper_attention
-        software = replace(
-            software, most_unrolled_layers=target.most_unrolled_layers, stores_mask=has_mask, pace=HOPPER_PACE
-        )
+    software = replace(
+        HOPPER if target.is_hopper else Software(),
+        attention="fused" if fused else "blocked",
+        stores_mask=kernels.attention is not hopper_attention,
+        most_unrolled_layers=target.most_unrolled_layers,
+        logit_rows=kernels.logit_rows,
+    )
     if _is_in(hardware, ASCENDS):
         software = replace(ASCEND_RUNNER, attention="fused" if fused else "plain")
     specs = tuple(jax.tree.leaves(weight_specs(config.model)))

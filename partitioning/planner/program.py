@@ -23,6 +23,7 @@ class Software:
     most_unrolled_layers: int = 0  # unrolled, it fuses accumulation and copies nothing into stacks
     stores_mask: bool = True  # of the documents, for fused attention
     pace: float = 1.0  # of its passes, against the runs that the hardware's efficiencies are fitted to
+    unrolled_pace: float = 1.0
     overlap: Literal["none", "backward", "all"] = "backward"  # which collectives run beside matmuls
     gathers_once: bool = False  # sharded weights are gathered once a step, even with no pipeline
     narrows_late: bool = False  # weights are narrowed at each use, unless they are gathered first

@@ -6,7 +6,6 @@ from partitioning.plan import Plan
 from partitioning.planner import muon
 from partitioning.planner.hardware import Hardware
 from partitioning.planner.links import links_of
-from partitioning.planner.memory import stored_bytes
 from partitioning.planner.program import FLOAT32, Program
 from partitioning.planner.ticks import ticks_of
 from partitioning.rules import DATA, STAGE, TENSOR
@@ -54,10 +53,10 @@ class Costs:
     def __init__(self, program: Program, plan: Plan, hardware: Hardware) -> None:
         self.program, self.plan, self.work, self.software = program, plan, program.work, program.software
         self.links, self.weights = links_of(program, plan, hardware), program.weights(plan)
-        self.flop_rate = hardware.peak_flops(program.number_bytes) * hardware.matmul_efficiency
-        self.flop_rate *= self.software.pace
+        pace = self.software.unrolled_pace if program.is_unrolled(plan) else self.software.pace
+        self.flop_rate = hardware.peak_flops(program.number_bytes) * hardware.matmul_efficiency * pace
         self.byte_rate = hardware.memory_bandwidth * 1e9 * hardware.memory_efficiency
-        self.number_rate = self.byte_rate / program.number_bytes * self.software.pace
+        self.number_rate = self.byte_rate / program.number_bytes * pace
         self.layer_by_layer = program.gathers_layer_by_layer(plan)
         self.tokens = program.microbatch_tokens(plan)
         self.stream_bytes = self.tokens * self.work.hidden_size * program.number_bytes
@@ -126,9 +125,6 @@ class Costs:
         accumulation = 0.0 if software.fuses_accumulation else added / self.byte_rate
         if program.is_unrolled(plan):
             accumulation = software.gradient_bytes * sums / self.byte_rate  # the matmul reads the sum
-        elif software.most_unrolled_layers:  # what is saved is copied into a stack, and out again
-            copy = 2 * self.tokens * stored_bytes(program, plan) / self.byte_rate
-            forward, backward = forward + copy, backward + copy
 
         gather = scatter = 0.0
         if self.layer_by_layer:
