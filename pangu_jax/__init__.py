@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from pangu_jax.config import Config
-from pangu_jax.config_files import load_config
+from pangu_jax.config.files import load_config
 
 if TYPE_CHECKING:
-    from input_pipeline.decoding import PathLike
+    from input_pipeline.readers.decoding import PathLike
     from pangu_jax.inference.api import LanguageModel
 
 __all__ = ["Config", "load", "load_config", "train", "tune"]
@@ -40,7 +40,7 @@ def tune(
     resume_from: int | None = None,
 ) -> int:
     """As the `tune` command, with `{"train.steps": 100}` in place of `--config.train.steps=100`."""
-    from pangu_jax.training.tuning.defaults import tuning_config
+    from pangu_jax.tuning.defaults import tuning_config
 
     recipe = config if isinstance(config, Config | None) else load_config(str(config))
     asked = tuning_config(

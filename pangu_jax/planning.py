@@ -12,13 +12,13 @@ from typing import Any
 import jax
 
 from ascend_bridge.runner.plan import MUON_TURNS
+from input_pipeline.io.errors import UserError
 from pangu_jax.config import Config
 from pangu_jax.model.attention import hopper_attention
 from pangu_jax.model.blocked_attention import blocked_attention
 from pangu_jax.model.kernels import Target, activation_dtype, kernels_for
 from pangu_jax.model.weights import weight_specs
 from pangu_jax.training.muon import ROUNDS
-from partitioning.errors import PlanError
 from partitioning.plan import Plan, Workload
 from partitioning.planner.hardware import ASCENDS, CPU, GIB, GPUS, HARDWARE, TPUS, Hardware, virtual_cpus
 from partitioning.planner.program import Program, Software
@@ -85,7 +85,7 @@ def hardware_named(name: str, chips: int = 1) -> Hardware:
     if key == CPU:
         return virtual_cpus(chips)
     if key not in HARDWARE:
-        raise PlanError(f"there is no hardware named {name}; choose one of {', '.join(HARDWARE)}, {CPU}")
+        raise UserError(f"there is no hardware named {name}; choose one of {', '.join(HARDWARE)}, {CPU}")
     hardware = HARDWARE[key]
     if hardware not in GPUS:
         return hardware
@@ -93,7 +93,7 @@ def hardware_named(name: str, chips: int = 1) -> Hardware:
     try:
         share = float(os.environ[variable]) if variable else GPU_MEMORY_SHARE
     except ValueError:
-        raise PlanError(f"{variable} must be a number, such as {GPU_MEMORY_SHARE}") from None
+        raise UserError(f"{variable} must be a number, such as {GPU_MEMORY_SHARE}") from None
     return replace(hardware, memory_gib=hardware.memory_gib * share)
 
 
@@ -156,7 +156,7 @@ def _accelerator(device: Any, devices: Sequence[Any]) -> Hardware:
 
 def _choose(config: Config, search: Search) -> Plan:
     if not search.estimates:
-        raise PlanError(why_none_is_valid(search))
+        raise UserError(why_none_is_valid(search))
     if search.ranked:
         return search.ranked[0].plan
     problem = why_it_does_not_fit(config, search)
@@ -166,7 +166,7 @@ def _choose(config: Config, search: Search) -> Plan:
     ):
         logger.warning("%s\nThat is within the estimate's error, so the plan is tried.", problem)
         return search.leanest().plan
-    raise PlanError(
+    raise UserError(
         f"{problem}\nTry a smaller config (tiny and 350m run on one device), or see what a cluster would "
         "give with: plan --config=... --hardware=h100 --search"
     )

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import orjson
 
 import pangu_jax
-from input_pipeline.files import as_path
-from input_pipeline.sources import SYNTHETIC, choose_tokenizer, parse_sources, prepared_form
-from input_pipeline.storage import make_folder, write_whole
-from input_pipeline.tokenizer import Tokenizer
+from input_pipeline.dataset.sources import SYNTHETIC, choose_tokenizer, parse_sources, prepared_form
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import as_path
+from input_pipeline.io.storage import make_folder, write_whole
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import Config
-from pangu_jax.errors import UserError
-from pangu_jax.overrides import override
+from pangu_jax.config.overrides import override
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import jax
 
-from input_pipeline.storage import cache_folder
+from input_pipeline.io.storage import cache_folder
 
 
 def use_compilation_cache() -> None:

@@ -7,7 +7,7 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import AbstractMesh, AxisType
 
-from partitioning.errors import PlanError
+from input_pipeline.io.errors import UserError
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
 from partitioning.rules import MESH_AXES, mesh_shape
@@ -43,9 +43,9 @@ def absent_mesh(plan: Plan, chip: str) -> Any:
     if chip == "cpu":
         return build_mesh(plan, _virtual_cpus(plan.chips))
     if chip not in GPUS:
-        raise PlanError(f"there is no compiler here for {chip}; choose one of {', '.join(GPUS)}, or cpu")
+        raise UserError(f"there is no compiler here for {chip}; choose one of {', '.join(GPUS)}, or cpu")
     if find_spec("jax_plugins") is None:
-        raise PlanError(f'compiling for {chip} needs the CUDA compiler, though no GPU: pip install ".[cuda]"')
+        raise UserError(f'compiling for {chip} needs the CUDA compiler, though no GPU: pip install ".[cuda]"')
     description = _describe(chip, GPUS[chip])
     topology = topologies.get_topology_desc(
         chip, "cuda", topology=f"1x{plan.chips}x1", target_config=description
@@ -57,7 +57,7 @@ def _virtual_cpus(count: int) -> list[Any]:
     try:
         jax.config.update("jax_num_cpu_devices", max(count, jax.config.values["jax_num_cpu_devices"]))
     except RuntimeError:
-        raise PlanError(
+        raise UserError(
             f"JAX has already started with fewer devices; set JAX_NUM_CPU_DEVICES={count}"
         ) from None
     return jax.devices("cpu")[:count]

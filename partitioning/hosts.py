@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from partitioning.errors import PlanError
+from input_pipeline.io.errors import UserError
 
 HEARTBEAT_SECONDS = 60
 
@@ -37,15 +37,15 @@ def cluster_options(
     if coordinator:
         host, _, port = coordinator.rpartition(":")
         if not host or not port.isdecimal():
-            raise PlanError(f"--coordinator={coordinator} must be HOST:PORT")
+            raise UserError(f"--coordinator={coordinator} must be HOST:PORT")
         options["coordinator_address"] = coordinator
         if host == "localhost" or host.startswith("127."):  # JAX would listen on every interface
             options["coordinator_bind_address"] = coordinator
     if num_processes is not None or process_id is not None:
         if not coordinator or num_processes is None or process_id is None:
-            raise PlanError("--coordinator, --num_processes and --process_id must be given together")
+            raise UserError("--coordinator, --num_processes and --process_id must be given together")
         if not 0 <= process_id < num_processes:
-            raise PlanError(f"--process_id={process_id} must be from 0 to {num_processes - 1}")
+            raise UserError(f"--process_id={process_id} must be from 0 to {num_processes - 1}")
         return options | {
             "num_processes": num_processes,
             "process_id": process_id,
@@ -54,7 +54,7 @@ def cluster_options(
     # Only variables that a launcher sets for its tasks: a shell inside an allocation is still alone.
     if int(env.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
         if not coordinator:
-            raise PlanError("under Open MPI, pass --coordinator=HOST:PORT with the host of rank 0")
+            raise UserError("under Open MPI, pass --coordinator=HOST:PORT with the host of rank 0")
         # JAX's own detection needs a variable that Open MPI 5 no longer sets.
         place = int(env["OMPI_COMM_WORLD_SIZE"]), int(env["OMPI_COMM_WORLD_RANK"])
         own_gpu = {"local_device_ids": [int(env["OMPI_COMM_WORLD_LOCAL_RANK"])]}
@@ -64,7 +64,7 @@ def cluster_options(
     if tpu_pod or "," in env.get("TPU_WORKER_HOSTNAMES", "") or int(env.get("MEGASCALE_NUM_SLICES", 1)) > 1:
         return options
     if coordinator:
-        raise PlanError("outside Slurm and Open MPI, --coordinator needs --num_processes and --process_id")
+        raise UserError("outside Slurm and Open MPI, --coordinator needs --num_processes and --process_id")
     return None
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from partitioning.errors import PlanError
+from input_pipeline.io.errors import UserError
 from partitioning.plan import Plan, divisors
 from partitioning.rules import MESH_AXES, mesh_shape
 
@@ -35,7 +35,7 @@ def _tpu_grid(shape: tuple[int, ...], devices: Sequence[Any]) -> np.ndarray:
     across_data = divisors(data, slices)[-1]
     across_stages = slices // across_data
     if stages % across_stages:
-        raise PlanError(
+        raise UserError(
             f"parallel.data={data} × parallel.pipeline={stages} must be a multiple of the {slices} TPU "
             f"slices, or parallel.tensor={tensor} would cross the network between them"
         )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from partitioning.errors import PlanError
+from input_pipeline.io.errors import UserError
 
 Recompute = Literal["none", "selective", "full"]
 
@@ -65,7 +65,7 @@ class Plan:
 
     def check(self, work: Workload, chips: int) -> None:
         if problem := next(self.problems(work, chips), None):
-            raise PlanError(problem)
+            raise UserError(problem)
 
     def problems(self, work: Workload, chips: int) -> Iterator[str]:
         split = {"num_heads": work.num_heads, "ffn_size": work.ffn_size, "seq_len": work.seq_len}

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from pangu_jax import Config, cli
-from pangu_jax.overrides import flatten
+from pangu_jax.config.overrides import flatten
 from tests.commands import ROOT, here, refused
 from tests.evaluation.made_up import write, write_tasks
 from tests.formats.write import VERSION

@@ -1,9 +1,9 @@
 import pytest
 
+from input_pipeline.io.errors import UserError
 from pangu_jax import load_config
 from pangu_jax.config import Config
-from pangu_jax.errors import ConfigError
-from pangu_jax.overrides import flatten, override
+from pangu_jax.config.overrides import flatten, override
 from tests.commands import refused
 
 
@@ -27,7 +27,7 @@ from tests.commands import refused
     ],
 )
 def test_a_mistake_is_refused_by_name(field, value, message):
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(UserError, match=message):
         load_config("tiny", {field: value})
 
 
@@ -55,7 +55,7 @@ def test_text_becomes_each_fields_type():
 )
 def test_a_users_config_file_gets_the_same_checks(tmp_path, source, message):
     (tmp_path / "mine.py").write_text(f"from pangu_jax.config import *\n{source}")
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(UserError, match=message):
         load_config(tmp_path / "mine.py")
 
 

@@ -27,7 +27,7 @@ def imported_by(folder):
 @pytest.mark.parametrize(
     "folder, forbidden",
     [
-        ("partitioning", OURS - {"partitioning"}),
+        ("partitioning", {"pangu_jax", "ascend_bridge"}),
         ("input_pipeline", OURS - {"input_pipeline"} | JAX),
         ("ascend_bridge", {"pangu_jax"} | JAX),
         ("ascend_bridge/runner", OURS | JAX),

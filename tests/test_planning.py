@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
+from input_pipeline.io.errors import UserError
 from pangu_jax import load_config, planning
 from pangu_jax.planning import (
     hardware_named,
@@ -15,7 +16,6 @@ from pangu_jax.planning import (
     plan_for,
     plan_for_hardware,
 )
-from partitioning.errors import PlanError
 from partitioning.plan import Plan
 from tests.commands import refused, succeeds
 
@@ -87,7 +87,7 @@ def test_a_plan_that_was_set_whole_is_tried_if_it_is_only_just_over():
     config = load_config("350m", {f"parallel.{name}": value for name, value in vars(plan).items()})
     needed = planning.search_for(config, hardware_named("h100"), 1).leanest().memory_gib
     assert plan_for(config, cards("NVIDIA H100", 1, needed / 1.1)) == plan
-    with pytest.raises(PlanError, match="do not fit"):
+    with pytest.raises(UserError, match="do not fit"):
         plan_for(config, cards("NVIDIA H100", 1, needed / 1.2))
 
 
@@ -96,7 +96,7 @@ def test_no_ascend_plan_is_one_that_mindspore_refuses():
         for plan in planning.search_for(load_config("200b"), hardware_named(name), 2048).plans():
             assert plan.microbatches >= plan.pipeline
     config = load_config("tiny", {"parallel.pipeline": 4, "parallel.microbatches": 2, "model.num_layers": 4})
-    with pytest.raises(PlanError, match=r"parallel.pipeline can be one of \[1, 2\]"):
+    with pytest.raises(UserError, match=r"parallel.pipeline can be one of \[1, 2\]"):
         plan_for_hardware(config, "ascend910", 8)
 
 

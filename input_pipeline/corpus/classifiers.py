@@ -10,8 +10,8 @@ import safetensors.numpy
 from xxhash import xxh3_64_intdigest
 
 from input_pipeline.corpus.characters import IS_SPACE, code_points
-from input_pipeline.errors import DataError
-from input_pipeline.files import as_path
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import as_path
 
 FILE_NAME = "classifiers.safetensors"
 FORMAT = 1
@@ -75,14 +75,14 @@ def load(folder: str) -> dict[str, Classifier]:
     """By name: "spam", "quality", or both."""
     path = as_path(folder) / FILE_NAME
     if not path.exists():
-        raise DataError(f"{folder}: there is no {FILE_NAME}; give the folder that `train-filters` wrote")
+        raise UserError(f"{folder}: there is no {FILE_NAME}; give the folder that `train-filters` wrote")
     try:
         tensors = safetensors.numpy.load(path.read_bytes())
         version = tensors["format"][0]
     except (safetensors.SafetensorError, KeyError) as error:
-        raise DataError(f"{path}: damaged ({error})") from None
+        raise UserError(f"{path}: damaged ({error})") from None
     if version > FORMAT:
-        raise DataError(f"{path}: format {version} is newer than this program; upgrade pangu-jax")
+        raise UserError(f"{path}: format {version} is newer than this program; upgrade pangu-jax")
     return {
         name: Classifier(tensors[f"{name}.weights"], float(tensors[f"{name}.bias"][0]))
         for name in ("spam", "quality")

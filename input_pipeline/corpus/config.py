@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from input_pipeline.errors import DataError
+from input_pipeline.io.errors import UserError
 
 STEPS = ("clean", "filter", "dedup")
 # Best first: of two copies, the one from the earlier kind is kept.
@@ -55,7 +55,7 @@ class CorpusConfig:
         for name, value in vars(self).items():
             low, high = limits.get(name, (0, 2**31))
             if isinstance(value, int | float) and not low <= value <= high:
-                raise DataError(f"corpus.{name}={value} must be between {low} and {high}")
+                raise UserError(f"corpus.{name}={value} must be between {low} and {high}")
 
 
 def steps_for(kind: str, chosen: tuple[str, ...] | None) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tqdm import tqdm
 
-from input_pipeline.workers import process_pool
+from input_pipeline.io.workers import process_pool
 
 T = TypeVar("T")
 

@@ -21,7 +21,7 @@ from input_pipeline.corpus.config import CorpusConfig
 from input_pipeline.corpus.drop import Drop
 from input_pipeline.corpus.minhash import band_keys, jaccard, shingles, signatures
 from input_pipeline.corpus.sources import input_files, read_items
-from input_pipeline.errors import DataError
+from input_pipeline.io.errors import UserError
 
 MIN_EXAMPLES = 10
 MAX_EXAMPLES = 20_000  # of each sort; the authors had 10,000 junk documents
@@ -63,7 +63,7 @@ def read_examples(paths: Sequence[str]) -> list[str]:
         logger.warning("passing over %d records that cannot be read, such as %s", len(faults), faults[0])
     texts = _distinct([simplified(text) for _, text in sorted(sample.items())[:MAX_EXAMPLES]], config)
     if len(texts) < MIN_EXAMPLES:
-        raise DataError(
+        raise UserError(
             f"{', '.join(paths)}: {len(texts)} different examples, and at least {MIN_EXAMPLES} are needed. "
             'For short ones use JSON lines, a {"text": …} each'
         )

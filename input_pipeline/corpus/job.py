@@ -11,9 +11,9 @@ from xxhash import xxh3_64_hexdigest
 from input_pipeline.corpus import classifiers
 from input_pipeline.corpus.config import KINDS, CorpusConfig
 from input_pipeline.corpus.sources import input_files
-from input_pipeline.errors import DataError
-from input_pipeline.files import as_path, identity, is_remote
-from input_pipeline.storage import size_and_stamp
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import as_path, identity, is_remote
+from input_pipeline.io.storage import size_and_stamp
 
 _PATH_SETTINGS = ("advert_words", "sensitive_words", "classifiers")
 
@@ -72,7 +72,7 @@ def split_kind(spec: str) -> tuple[str, str]:
         and not path.startswith("//")
         and not as_path(spec).exists()
     ):
-        raise DataError(f"{spec}: there is no kind '{kind}'; the kinds are {', '.join(KINDS)}")
+        raise UserError(f"{spec}: there is no kind '{kind}'; the kinds are {', '.join(KINDS)}")
     return "web", spec
 
 
@@ -81,7 +81,7 @@ def _files(inputs: Sequence[str], out: str) -> dict[tuple[str, str], tuple[int, 
     found: dict[tuple[str, str], tuple[str, str]] = {}
     for kind, path in sorted((kind, _absolute(path)) for kind, path in map(split_kind, inputs)):
         if f"{identity(as_path(out))}/".startswith(f"{identity(as_path(path))}/"):
-            raise DataError(f"--out={out} lies inside the input {path}, and would be read with it")
+            raise UserError(f"--out={out} lies inside the input {path}, and would be read with it")
         for file in input_files(path):
             found.setdefault((kind, identity(file)), (kind, str(file)))
     return {(kind, path): size_and_stamp(as_path(path)) for kind, path in sorted(found.values())}
@@ -107,7 +107,7 @@ def _file_digest(setting: str, path: str) -> str:
     file = as_path(path) / classifiers.FILE_NAME if setting == "classifiers" else as_path(path)
     if not file.exists() or file.is_dir():
         hint = "; give the folder that `train-filters` wrote" if setting == "classifiers" else ""
-        raise DataError(f"corpus.{setting}: there is no file {file}{hint}")
+        raise UserError(f"corpus.{setting}: there is no file {file}{hint}")
     return xxh3_64_hexdigest(file.read_bytes())
 
 

@@ -27,9 +27,9 @@ from input_pipeline.corpus.report import render, summary_of
 from input_pipeline.corpus.shards import Shard, to_line, write_shard
 from input_pipeline.corpus.sources import read_items
 from input_pipeline.corpus.tally import Tally
-from input_pipeline.errors import DataError
-from input_pipeline.files import is_remote
-from input_pipeline.storage import make_folder, sizes_in, write_whole
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import is_remote
+from input_pipeline.io.storage import make_folder, sizes_in, write_whole
 
 FORMAT = 1
 WORK = ".unfinished"
@@ -65,7 +65,7 @@ def build_corpus(
             for written in ("kept", "dropped", WORK):
                 (folder / written).rmtree(missing_ok=True)
             details = [record["detail"] for samples in tally.samples.values() for _, record in samples]
-            raise DataError(f"nothing could be read: {details[0] if details else 'the input is empty'}")
+            raise UserError(f"nothing could be read: {details[0] if details else 'the input is empty'}")
         write_whole(folder / "report.html", render(folder.name, report, tally).encode())
         write_whole(folder / "report.json", orjson.dumps(report, option=orjson.OPT_INDENT_2))
     (folder / WORK).rmtree(missing_ok=True)
@@ -177,7 +177,7 @@ def _earlier_report(folder: epath.Path, settings: dict[str, Any]) -> dict[str, A
             try:
                 earlier = orjson.loads(record.read_bytes())
                 if (version := earlier["format"]) > FORMAT:
-                    raise DataError(
+                    raise UserError(
                         f"{folder}: format {version} is newer than this program; upgrade pangu-jax"
                     )
                 changed = [name for name, value in earlier["settings"].items() if settings.get(name) != value]
@@ -186,13 +186,13 @@ def _earlier_report(folder: epath.Path, settings: dict[str, Any]) -> dict[str, A
             except (ValueError, KeyError, TypeError, AttributeError):
                 break
             if changed:
-                raise DataError(
+                raise UserError(
                     f"{folder} holds a corpus made with other {', '.join(changed)}; "
                     "remove it, or give another --out"
                 )
             return earlier if record.name == "report.json" else None
     if folder.exists() and not (folder.is_dir() and {child.name for child in folder.iterdir()} <= {WORK}):
-        raise DataError(f"{folder} already holds something else; give another --out")
+        raise UserError(f"{folder} already holds something else; give another --out")
     return None
 
 
@@ -208,7 +208,7 @@ def _claimed(folder: epath.Path, settings: dict[str, Any]) -> Iterator[Path]:
             try:
                 stack.enter_context(filelock.FileLock(work / "lock", blocking=False))
             except filelock.Timeout:
-                raise DataError(f"{folder}: another run is writing here") from None
+                raise UserError(f"{folder}: another run is writing here") from None
             spill = Path(work / "spill")
             shutil.rmtree(spill, ignore_errors=True)
             spill.mkdir()

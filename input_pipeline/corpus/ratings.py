@@ -9,9 +9,9 @@ from typing import Any
 from etils import epath
 
 from input_pipeline.corpus.config import KINDS
-from input_pipeline.decoding import read_text
-from input_pipeline.errors import DataError
-from input_pipeline.files import find_files
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import find_files
+from input_pipeline.readers.decoding import read_text
 
 FORMAT = 1
 
@@ -48,10 +48,10 @@ def _read(path: epath.Path) -> dict[str, Any]:
     try:
         file = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{path}: not JSON ({error})") from None
+        raise UserError(f"{path}: not JSON ({error})") from None
     match file:
         case {"format": int(version)} if version > FORMAT:
-            raise DataError(f"{path}: format {version} is newer than this program; upgrade pangu-jax")
+            raise UserError(f"{path}: format {version} is newer than this program; upgrade pangu-jax")
         case {
             "corpus": str(),
             "name": str(),
@@ -63,7 +63,7 @@ def _read(path: epath.Path) -> dict[str, Any]:
             for number, rating in enumerate(file["ratings"], 1):
                 _check(path, number, rating)
             return file
-    raise DataError(f"{path}: not a file of ratings saved from report.html")
+    raise UserError(f"{path}: not a file of ratings saved from report.html")
 
 
 def _check(path: epath.Path, number: int, rating: Any) -> None:
@@ -72,6 +72,6 @@ def _check(path: epath.Path, number: int, rating: Any) -> None:
             source in KINDS
         ):
             return
-    raise DataError(
+    raise UserError(
         f"{path}, rating {number}: it needs a key, a known source, fluency 1 to 5, and junk true or false"
     )

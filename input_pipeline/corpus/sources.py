@@ -13,10 +13,10 @@ from etils import epath
 from input_pipeline.corpus.drop import Drop
 from input_pipeline.corpus.items import Chapter, Item, Page, looks_like_html, too_large
 from input_pipeline.corpus.warc import read_warc
-from input_pipeline.decoding import open_bytes
-from input_pipeline.errors import DataError, EmptyInputError
-from input_pipeline.files import DOCUMENT_SUFFIXES, as_path, find_files, format_suffix
-from input_pipeline.readers import read_documents
+from input_pipeline.io.errors import EmptyInputError, UserError
+from input_pipeline.io.files import DOCUMENT_SUFFIXES, as_path, find_files, format_suffix
+from input_pipeline.readers.decoding import open_bytes
+from input_pipeline.readers.documents import read_documents
 
 PAGE_SUFFIXES = (".html", ".htm", ".shtml", ".xhtml")
 ARCHIVE_SUFFIXES = (".warc", ".wet")
@@ -32,7 +32,7 @@ def input_files(path: str) -> list[epath.Path]:
         return files
     readable = [file for file in files if _format(file) in SUFFIXES]
     if not readable:
-        raise DataError(f"{path}: the folder holds no {', '.join(SUFFIXES)} file")
+        raise UserError(f"{path}: the folder holds no {', '.join(SUFFIXES)} file")
     if others := sorted(set(files) - set(readable)):
         logger.warning(
             "%s: passing over %d files of other kinds, such as %s", path, len(others), others[0].name
@@ -54,7 +54,7 @@ def read_items(path: str, max_page_bytes: int) -> Iterator[Item]:
             yield from _epub(path, max_page_bytes)
         else:
             yield from _documents(path)
-    except DataError as error:
+    except UserError as error:
         yield Item(path, Drop("unreadable", str(error)))
     except (FileNotFoundError, PermissionError) as error:
         yield Item(path, Drop("unreadable", f"{path}: {error.strerror}"))
@@ -66,13 +66,13 @@ def _format(path: epath.Path) -> str:
     try:
         with open_bytes(path) as stream:
             start = stream.read(2048)
-    except DataError:
+    except UserError:
         return suffix
     return ".warc" if start.startswith(b"WARC/") else ".html" if looks_like_html(start) else suffix
 
 
 def _documents(path: str) -> Iterator[Item]:
-    faults: list[DataError] = []
+    faults: list[UserError] = []
 
     def dropped() -> Iterator[Item]:
         for fault in faults:
@@ -124,4 +124,4 @@ def _epub(path: str, max_page_bytes: int) -> Iterator[Item]:
                 except faults as error:
                     yield Item(f"{path}:{name}", Drop("unreadable", f"{path}: {error}"))
     except (*faults, IndexError, ValueError, Drop) as error:
-        raise DataError(f"{path}: damaged, or not an EPUB ({error})") from None
+        raise UserError(f"{path}: damaged, or not an EPUB ({error})") from None

@@ -17,7 +17,7 @@ from pyspark.errors import PySparkRuntimeError
 
 import input_pipeline
 from input_pipeline.corpus.engines import Inbox, Mail, Sender
-from input_pipeline.errors import DataError
+from input_pipeline.io.errors import UserError
 
 T = TypeVar("T")
 _Envelope = tuple[int, tuple[str, bytes]]
@@ -79,7 +79,7 @@ def _reported(what: str) -> Iterator[None]:
         yield
     except (Py4JError, PySparkRuntimeError) as error:
         causes = re.findall(r"^[: ]*[\w.]*(?:Error|Exception): (.+)", str(error), re.M)
-        raise DataError(f"Spark {what}: {causes[-1] if causes else error}") from None
+        raise UserError(f"Spark {what}: {causes[-1] if causes else error}") from None
 
 
 def _deliver(step: Callable[[int, Inbox], T], part: int, envelopes: Iterable[_Envelope]) -> T:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from ahocorasick_rs import AhoCorasick, MatchKind
 
 from input_pipeline.corpus.characters import simplified
-from input_pipeline.decoding import read_text
-from input_pipeline.errors import DataError
-from input_pipeline.files import TABLE_SUFFIXES, format_suffix
-from input_pipeline.readers import read_records
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import TABLE_SUFFIXES, format_suffix
+from input_pipeline.readers.decoding import read_text
+from input_pipeline.readers.documents import read_records
 
 WORD_COLUMNS = ("word", "words", "keyword", "词", "词语", "关键词", "敏感词")
 _HEADER_WITHIN_ROWS = 4  # further down, such a name is one of the words
@@ -36,7 +36,7 @@ def read_words(path: str) -> frozenset[str]:
             text = "\n".join(record[column] for record in read_records(path, fields=(column,)))
     words = split_words(text)
     if not words:
-        raise DataError(f"{path}: the word list is empty")
+        raise UserError(f"{path}: the word list is empty")
     return words
 
 

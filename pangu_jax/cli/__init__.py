@@ -19,10 +19,8 @@ from types import ModuleType
 from typing import NoReturn
 
 from ascend_bridge.errors import BridgeError
-from input_pipeline.errors import DataError
-from pangu_jax.errors import ConfigError, UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.huge_pages import restart_with_huge_pages
-from partitioning.errors import PlanError
 
 PACKAGES = ("pangu_jax", "partitioning", "input_pipeline", "ascend_bridge")
 OVERRIDE_PREFIX = "--config."
@@ -53,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # The reader has what it wanted (`| head`); keep Python from flushing into the closed pipe at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (UserError, DataError, PlanError, BridgeError) as error:
+    except (UserError, BridgeError) as error:
         sys.exit(f"error: {error}")
     except OSError as error:
         sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
@@ -88,7 +86,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             args.parser.error(_unknown_flag(flag, args.parser))
         name, equals, value = flag.removeprefix(OVERRIDE_PREFIX).partition("=")
         if not equals:
-            raise ConfigError(f"{flag} has no value; write {flag}=VALUE")
+            raise UserError(f"{flag} has no value; write {flag}=VALUE")
         args.overrides[name] = value
     return args
 

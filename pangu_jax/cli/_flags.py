@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from pangu_jax.config_files import shipped_configs
+from pangu_jax.config.files import shipped_configs
 
 LARGEST_COUNT = 2**63 - 1
 

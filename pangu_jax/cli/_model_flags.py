@@ -50,13 +50,12 @@ def load_model(args: argparse.Namespace, **instead: Any) -> "LanguageModel":
 
 def each_record(inputs: Sequence[str], use: Callable[[Any], T]) -> Iterator[T]:
     """`use` of each record's text or ids. A refusal gains the file and the record's number."""
-    from input_pipeline.errors import DataError
-    from input_pipeline.readers import find_files, read_records
-    from pangu_jax.errors import UserError
+    from input_pipeline.io.errors import UserError
+    from input_pipeline.readers.documents import find_files, read_records
 
     for path in find_files(inputs):
         for number, record in enumerate(read_records(path), 1):
             try:
                 yield use(record["text"] if "text" in record else record["ids"])
-            except (UserError, DataError) as error:
+            except UserError as error:
                 raise UserError(f"{path}, record {number}: {error}") from None

@@ -7,9 +7,9 @@ Running it again goes on from the saved runs.
 import argparse
 import json
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.cli._flags import add_config, add_inputs, count
-from pangu_jax.config_files import load_config
-from pangu_jax.errors import UserError
+from pangu_jax.config.files import load_config
 
 TAKES_OVERRIDES = True
 

@@ -7,9 +7,9 @@ too, and works in every command that takes --model.
 import argparse
 import math
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.cli._flags import add_inputs
 from pangu_jax.cli._model_flags import add_model, each_record
-from pangu_jax.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from input_pipeline.files import as_path
+    from input_pipeline.io.files import as_path
     from pangu_jax.inference.api import LanguageModel
-    from pangu_jax.inference.compress import compress, perplexity
     from pangu_jax.inference.loading import stored_bytes
     from pangu_jax.ports.output import require_unused
+    from pangu_jax.quantization.compress import compress, perplexity
     from pangu_jax.storage.model_folder import UNFINISHED, open_model
 
     original = open_model(args.model)

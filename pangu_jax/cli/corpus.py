@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from input_pipeline.corpus.config import KINDS, STEPS, CorpusConfig
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.extras import require_extra
 from pangu_jax.cli._flags import add_inputs, count
-from pangu_jax.errors import UserError, require_extra
-from pangu_jax.overrides import override
+from pangu_jax.config.overrides import override
 
 if TYPE_CHECKING:
     from input_pipeline.corpus.engines import Engine
@@ -85,6 +86,6 @@ def _engine(args: argparse.Namespace, spill: Path) -> "Engine":
 
         return SparkEngine(args.master)
     from input_pipeline.corpus.engines import LocalEngine
-    from input_pipeline.workers import usable_cores
+    from input_pipeline.io.workers import usable_cores
 
     return LocalEngine(args.workers or usable_cores(), spill)

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from input_pipeline.files import as_path
+    from input_pipeline.io.files import as_path
     from pangu_jax.evaluation.comparison import compare, format_comparison, majority_answers, write_comparison
     from pangu_jax.evaluation.output import EvaluationFolder, require_ours
     from pangu_jax.evaluation.run import Options

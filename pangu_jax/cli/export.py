@@ -6,11 +6,11 @@ set with --config.GROUP.FIELD=VALUE; for Megatron, --config.parallel.tensor=N se
 
 import argparse
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.cli._flags import add_config
 from pangu_jax.cli.plan import chip_count
 from pangu_jax.config import Config
-from pangu_jax.config_files import checked, load_config
-from pangu_jax.errors import UserError
+from pangu_jax.config.files import checked, load_config
 
 TAKES_OVERRIDES = True
 
@@ -39,7 +39,7 @@ def _to_ascend(args: argparse.Namespace, config: Config | None) -> None:
     if not (args.model or config):
         raise UserError("pass --config for a fresh run, or --model=RUN for a run in progress")
 
-    from input_pipeline.files import as_path
+    from input_pipeline.io.files import as_path
     from pangu_jax.ports.ascend_export import export_ascend
 
     hardware = args.hardware or "ascend910"
@@ -63,7 +63,7 @@ def _to_pytorch(args: argparse.Namespace, config: Config) -> None:
     if unused:
         raise UserError(f"{unused[0]} has no meaning with --to={args.to}")
 
-    from input_pipeline.files import as_path
+    from input_pipeline.io.files import as_path
     from pangu_jax.ports.huggingface import export_hf
     from pangu_jax.ports.megatron import export_megatron
     from pangu_jax.storage.model_folder import open_model

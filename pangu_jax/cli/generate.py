@@ -7,10 +7,10 @@ tokens, and `finish_reason`, which is `stop` (the end token or a stop string) or
 import argparse
 import json
 
-from input_pipeline.grouping import in_groups
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.grouping import in_groups
 from pangu_jax.cli._flags import add_inputs
 from pangu_jax.cli._model_flags import add_model_flags, each_record, load_model
-from pangu_jax.errors import UserError
 from pangu_jax.inference.request import Completion, Settings
 
 SAMPLING_FLAGS = {

@@ -12,12 +12,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.cli._flags import add_config, count
 from pangu_jax.config import Config
-from pangu_jax.config_files import load_config
-from pangu_jax.errors import UserError
-from pangu_jax.overrides import override
-from partitioning.errors import PlanError
+from pangu_jax.config.files import load_config
+from pangu_jax.config.overrides import override
 from partitioning.planner.hardware import CPU, HARDWARE
 
 if TYPE_CHECKING:
@@ -58,13 +57,13 @@ def run(args: argparse.Namespace) -> None:
 
     search = _search(args, config)
     if not search.estimates:
-        raise PlanError(why_none_is_valid(search))
+        raise UserError(why_none_is_valid(search))
     chosen = search.ranked[0] if search.ranked else search.leanest()
     if not chosen.fits:
         logger.warning("%s", why_it_does_not_fit(config, search))
     compiled = _compile(config, chosen) if args.compile else None
     if args.picture:
-        from input_pipeline.files import as_path
+        from input_pipeline.io.files import as_path
         from partitioning.planner.picture import picture
 
         as_path(args.picture).write_text(picture(chosen), encoding="utf-8")

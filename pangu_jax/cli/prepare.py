@@ -47,10 +47,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from input_pipeline.files import as_path
-    from input_pipeline.prepare import prepare
-    from input_pipeline.text_files import find_text_files
-    from input_pipeline.tokenizer import Tokenizer
+    from input_pipeline.dataset.prepare import prepare
+    from input_pipeline.io.files import as_path
+    from input_pipeline.readers.text_files import find_text_files
+    from input_pipeline.tokenizer.tokenizer import Tokenizer
 
     files = find_text_files(args.input)
     tokenizer = args.vocab_size if args.tokenizer is None else Tokenizer.load(args.tokenizer)

@@ -7,7 +7,7 @@ longer than the model's context is scored in overlapping windows.
 import argparse
 import json
 
-from input_pipeline.grouping import in_groups
+from input_pipeline.io.grouping import in_groups
 from pangu_jax.cli._flags import add_inputs
 from pangu_jax.cli._model_flags import add_model_flags, each_record, load_model
 

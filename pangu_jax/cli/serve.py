@@ -6,8 +6,9 @@ Prints the address when it is ready. SIGTERM or Ctrl-C lets running requests fin
 import argparse
 import os
 
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.extras import require_extra
 from pangu_jax.cli._model_flags import add_model_flags, load_model
-from pangu_jax.errors import UserError, require_extra
 from pangu_jax.serving.access import KEY_VARIABLE, require_key_off_loopback
 
 
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _name_of(location: str) -> str:
     """A prompt's file is named by its run, unless it has been renamed."""
-    from input_pipeline.files import as_path
+    from input_pipeline.io.files import as_path
 
     path = as_path(location.removesuffix("/prompt.safetensors"))
     return path.name.removesuffix(".safetensors") or "pangu"

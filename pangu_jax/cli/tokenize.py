@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import orjson
 
-    from input_pipeline.tokenizer import Tokenizer
+    from input_pipeline.tokenizer.tokenizer import Tokenizer
 
     tokenizer = Tokenizer.load(args.tokenizer)
 

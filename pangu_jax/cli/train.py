@@ -7,10 +7,10 @@ import argparse
 import logging
 import os
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.cli._flags import add_config, count
 from pangu_jax.config import Config
-from pangu_jax.config_files import checked, config_name, load_config
-from pangu_jax.errors import UserError
+from pangu_jax.config.files import checked, config_name, load_config
 
 TAKES_OVERRIDES = True
 WANTS_HUGE_PAGES = True

@@ -6,9 +6,10 @@ Give the folder to `corpus` as --config.corpus.classifiers=DIR.
 
 import argparse
 
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.extras import require_extra
 from pangu_jax.cli._flags import add_inputs
 from pangu_jax.cli.corpus import CORPUS_MODULES
-from pangu_jax.errors import UserError, require_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +25,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("give --spam, --crawl or both, as the examples to tell from --good")
     require_extra("corpus", *CORPUS_MODULES, "fasttext")
     from input_pipeline.corpus import classifiers, filter_training
-    from input_pipeline.files import as_path
-    from input_pipeline.storage import make_folder, write_whole
+    from input_pipeline.io.files import as_path
+    from input_pipeline.io.storage import make_folder, write_whole
 
     good = filter_training.read_examples(args.good)
     spam = filter_training.read_examples(args.spam) if args.spam else None

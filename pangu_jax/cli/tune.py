@@ -10,7 +10,7 @@ from typing import Any
 from pangu_jax.cli import train
 from pangu_jax.cli._flags import add_inputs
 from pangu_jax.cli._model_flags import add_model
-from pangu_jax.config_files import load_config
+from pangu_jax.config.files import load_config
 
 TAKES_OVERRIDES = True
 WANTS_HUGE_PAGES = True
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from pangu_jax.storage.run_folder import RunFolder
-    from pangu_jax.training.tuning.defaults import tuning_config
+    from pangu_jax.tuning.defaults import tuning_config
 
     workdir = DEFAULT_WORKDIR if args.workdir is None else args.workdir
     config = tuning_config(
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
 
     import jax
 
-    from pangu_jax.training.tuning.report import format_report
+    from pangu_jax.tuning.report import format_report
 
     if jax.process_index() == 0:
         print(format_report(RunFolder(workdir)))

@@ -11,11 +11,11 @@ import numpy as np
 import orjson
 from etils import epath
 
-from input_pipeline.decoding import PathLike
-from input_pipeline.files import as_path, exists
-from input_pipeline.readers import read_records
-from input_pipeline.storage import make_folder
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import as_path, exists
+from input_pipeline.io.storage import make_folder
+from input_pipeline.readers.decoding import PathLike
+from input_pipeline.readers.documents import read_records
 from pangu_jax.evaluation.item import Outcome
 from pangu_jax.evaluation.metrics import Estimate
 from pangu_jax.evaluation.run import Options, Result, evaluate

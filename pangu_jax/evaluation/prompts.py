@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from input_pipeline.tokenizer import Tokenizer
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.evaluation.item import Item
 
 if TYPE_CHECKING:

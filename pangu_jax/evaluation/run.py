@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tqdm import tqdm
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.evaluation.item import Item, Outcome
 from pangu_jax.evaluation.metrics import Estimate
 from pangu_jax.evaluation.prompts import Prompt, Prompter

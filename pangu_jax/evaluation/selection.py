@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from input_pipeline.decoding import PathLike
-from input_pipeline.errors import DataError
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.readers.decoding import PathLike
 from pangu_jax.evaluation.catalog import ADDED_TASKS, PAPER_TASKS, TASKS
 from pangu_jax.evaluation.run import Options
 from pangu_jax.evaluation.splits import MissingTaskError, Split, load_split
@@ -42,7 +41,7 @@ def select(
             if task.name not in ADDED_TASKS:
                 missing.append(task.name)
     if not found:
-        raise DataError("--data has no task's folder; it is the folder that holds cmrc2018, ocnli and so on")
+        raise UserError("--data has no task's folder; it is the folder that holds cmrc2018, ocnli and so on")
     return found, missing
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from etils import epath
 
-from input_pipeline.decoding import PathLike
-from input_pipeline.errors import DataError
-from input_pipeline.files import as_path, exists, find_files, identity
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import as_path, exists, find_files, identity
+from input_pipeline.readers.decoding import PathLike
 from pangu_jax.evaluation.item import Item
 from pangu_jax.evaluation.task import Task
 
@@ -19,7 +19,7 @@ EXAMPLES_A_FILE = 4000  # read from its start; a train split may take gigabytes
 HELD_OUT = 1 / 5  # of a data set that is published as one file
 
 
-class MissingTaskError(DataError):
+class MissingTaskError(UserError):
     """The data folder has no folder for the task."""
 
 
@@ -45,12 +45,12 @@ def load_split(
     if not files:
         wanted = split or " or ".join(task.files)
         names = ", ".join(file.relative_to(folder).as_posix() for file in present[:12])
-        raise DataError(f"{task.name}: {folder} has no {wanted}. Choose with --split among {names}")
+        raise UserError(f"{task.name}: {folder} has no {wanted}. Choose with --split among {names}")
 
     by_file = [list(_read(task, file)) for file in files]
     for file, items in zip(files, by_file, strict=True):
         if not any(item.answers for item in items):
-            raise DataError(
+            raise UserError(
                 f"{task.name}: {file} has no {'labels' if items else 'items'}, so it cannot be scored"
             )
     labelled = [item for items in by_file for item in items if item.answers]
@@ -61,7 +61,7 @@ def load_split(
         labelled, pool = _held_out_and_rest(labelled)
         notes.append("the fifth of the items that is held out of tuning")
         if not labelled:
-            raise DataError(f"{task.name}: {files[0]} has too few items to hold a fifth of them out")
+            raise UserError(f"{task.name}: {files[0]} has too few items to hold a fifth of them out")
     elif examples:
         others = [file for file in present if file not in files]
         pool = _examples(task, others, files[0].parent, EXAMPLES_A_FILE)
@@ -117,7 +117,7 @@ def _held_out_and_rest(items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
 def _folder_of(task: Task, data: Sequence[PathLike]) -> epath.Path:
     for root in map(as_path, data):
         if not exists(root) or not root.is_dir():
-            raise DataError(f"{root}: no such folder")
+            raise UserError(f"{root}: no such folder")
     for root in map(as_path, data):
         if found := _find(task, root):
             return found
@@ -176,9 +176,9 @@ def _read(task: Task, file: epath.Path) -> Iterator[Item]:
     needed = task.slots - {"answer"}
     for item in task.read(file):
         if missing := needed - item.slots.keys():
-            raise DataError(
+            raise UserError(
                 f"{task.name}: in {file}, item {item.id} has no {{{min(missing)}}} for the template"
             )
         if item.answers and task.method.needs_choices and len(item.choices) < 2:
-            raise DataError(f"{task.name}: in {file}, item {item.id} has fewer than two choices")
+            raise UserError(f"{task.name}: in {file}, item {item.id} has fewer than two choices")
         yield item

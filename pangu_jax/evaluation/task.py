@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.evaluation.methods import Method, Perplexity
 from pangu_jax.evaluation.metrics import ACCURACY, Metric
 from pangu_jax.evaluation.readers.records import Reader

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from input_pipeline.decoding import PathLike
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.readers.decoding import PathLike
 from pangu_jax.inference.decoder import Decoder
 from pangu_jax.inference.devices import choose_backend, prepare_jax, spread
 from pangu_jax.inference.engine import Engine

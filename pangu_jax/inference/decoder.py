@@ -17,8 +17,8 @@ from pangu_jax.inference.forward import CACHE_AXES, Forward
 from pangu_jax.inference.loading import load_weights
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.model.weights import Weights
+from pangu_jax.quantization.codes import QuantizedTensor
 from pangu_jax.storage.model_folder import StoredModel
-from pangu_jax.storage.quantization import QuantizedTensor
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
 

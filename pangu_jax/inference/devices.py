@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.inference.backend import Backend
 from pangu_jax.inference.decoder import CELL_TILE, cache_shape, is_compressed
 from pangu_jax.inference.loading import stored_bytes

@@ -12,8 +12,8 @@ from pangu_jax.config import ModelConfig
 from pangu_jax.inference.matrices import Matrix
 from pangu_jax.model.kernels import Target
 from pangu_jax.model.weights import Weights, stored_names, weight_specs
+from pangu_jax.quantization.codes import QuantizedTensor, is_transposed
 from pangu_jax.storage.model_folder import StoredModel
-from pangu_jax.storage.quantization import QuantizedTensor, is_transposed
 from partitioning.plan import Plan
 from partitioning.rules import TENSOR, WeightSpec
 

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from pangu_jax.storage.quantization import dequantize
+from pangu_jax.quantization.codes import dequantize
 
 STRIP = 16  # columns that are transposed at a time; all at once would miss the cache at every number
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 
 MAX_LOGPROBS = 20
 FinishReason = Literal["stop", "length"]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.inference.batch import padded, resolved
 from pangu_jax.inference.request import MAX_LOGPROBS, Settings, Token
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from input_pipeline.tokenizer import Tokenizer
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.inference.request import Completion, FinishReason, Settings, Token
 from pangu_jax.inference.text import TextStream
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from input_pipeline.tokenizer import Tokenizer
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 
 CONTEXT = 4  # tokens: a character takes at most four, and a space may depend on the token before
 UNFINISHED = "\ufffd"  # what the tokenizer writes for each byte of half a character

@@ -26,14 +26,14 @@ def plain_attention(q: Array, k: Array, v: Array, segments_BT: Array, dropout: D
 
 
 def flash_attention(q: Array, k: Array, v: Array, segments_BT: Array, dropout: Dropout | None) -> Array:
-    from pangu_jax.model.cpu.flash_attention import attend
+    from pangu_jax.kernels.cpu.flash_attention import attend
 
     _refuse_dropout(dropout)
     return attend(*(x.astype(jnp.float32) for x in (q, k, v)), segments_BT).astype(q.dtype)
 
 
 def hopper_attention(q: Array, k: Array, v: Array, segments_BT: Array, dropout: Dropout | None) -> Array:
-    from pangu_jax.model.hopper.flash_attention import attend
+    from pangu_jax.kernels.hopper.flash_attention import attend
 
     _refuse_dropout(dropout)
     return attend(q, k, v, segments_BT)

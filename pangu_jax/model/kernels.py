@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jax import Array
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.config import DType, ModelConfig
-from pangu_jax.errors import ConfigError
 from pangu_jax.model import attention, log_sum_exp, norm, products
 from pangu_jax.model.blocked_attention import BLOCKED_RESIDUALS, blocked_attention
 
@@ -80,7 +80,7 @@ class Target:
 
     def training_dtype(self, config: ModelConfig, asked: DType | None) -> DType:
         if asked == "int16" and self.platform != "cpu":
-            raise ConfigError(f"train.dtype=int16 is for CPUs; on a {self.platform.upper()}, leave it unset")
+            raise UserError(f"train.dtype=int16 is for CPUs; on a {self.platform.upper()}, leave it unset")
         return asked or (
             "int16" if self.int16_is_faster and config.hidden_size >= WIDE else self.fastest_dtype
         )
@@ -110,7 +110,7 @@ def _gpu_kernels(target: Target, config: ModelConfig, dtype: DType) -> Kernels:
     matmul = partial(products.matmul_by, products.plain_product)
     kernels = Kernels(attend, matmul, log_sum_exp=log_sum_exp.in_one_pass, numbers_at_once=2**25)
     if target.is_hopper:
-        from pangu_jax.model.hopper.norm import gradients
+        from pangu_jax.kernels.hopper.norm import gradients
 
         return replace(kernels, norm_gradients=gradients)
     return kernels
@@ -120,7 +120,7 @@ def _cpu_kernels(config: ModelConfig, dtype: DType) -> Kernels:
     attend: Callable[..., Array] = blocked_attention
     product: products.Product = products.cpu_product
     if dtype == "int16":
-        from pangu_jax.model.cpu.int16_product import int16_product
+        from pangu_jax.kernels.cpu.int16_product import int16_product
 
         product = int16_product
     whole_lanes = config.head_size % 16 == config.seq_len % 16 == 0

@@ -9,7 +9,7 @@ import numpy as np
 
 from ascend_bridge import self_check
 from ascend_bridge.runner.plan import RunPlan
-from input_pipeline.rows import Rows, pack
+from input_pipeline.dataset.rows import Rows, pack
 from pangu_jax.config import Config, DType, ModelConfig, OptimizerConfig, TrainConfig
 from pangu_jax.model.kernels import Target
 from pangu_jax.storage.placing import place_weights

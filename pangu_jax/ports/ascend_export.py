@@ -14,14 +14,14 @@ from ascend_bridge.runner import folder
 from ascend_bridge.runner.plan import MuonRecipe, Parallel, Recipe, RunPlan
 from ascend_bridge.runner.shape import ModelShape
 from ascend_bridge.tensors import LazyTensor
-from input_pipeline import rows, synthetic
-from input_pipeline.tokenizer import Tokenizer
-from input_pipeline.training_data import TrainingData
+from input_pipeline.dataset import rows, synthetic
+from input_pipeline.dataset.training_data import TrainingData
+from input_pipeline.io.errors import UserError
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import Config, ParallelConfig
-from pangu_jax.config_files import checked
-from pangu_jax.errors import UserError
+from pangu_jax.config.files import checked
+from pangu_jax.config.overrides import flatten
 from pangu_jax.model.network import INIT_STD
-from pangu_jax.overrides import flatten
 from pangu_jax.planning import plan_for_hardware
 from pangu_jax.ports.ascend_check import add_self_check
 from pangu_jax.ports.ascend_import import GROUPS, RECORD

@@ -6,10 +6,10 @@ from etils import epath
 
 from ascend_bridge.released import END_ID, PAD_ID, read_2021
 from ascend_bridge.runner.folder import PLAN
-from input_pipeline.decoding import PathLike
-from input_pipeline.files import as_path, exists
-from input_pipeline.tokenizer import Tokenizer
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import as_path, exists
+from input_pipeline.readers.decoding import PathLike
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.ports.huggingface import read_hf
 from pangu_jax.ports.megatron import read_megatron
 from pangu_jax.ports.models import Imported, tokenizer_beside, write_imported

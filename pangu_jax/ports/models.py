@@ -15,10 +15,10 @@ from tqdm import tqdm
 from ascend_bridge.naming import Weights
 from ascend_bridge.runner.shape import ModelShape
 from ascend_bridge.tensors import LazyTensor
-from input_pipeline.tokenizer import FILE_NAME, Tokenizer
+from input_pipeline.io.errors import UserError
+from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
 from pangu_jax.config import ModelConfig
-from pangu_jax.errors import UserError
-from pangu_jax.overrides import override
+from pangu_jax.config.overrides import override
 from pangu_jax.storage.model_folder import StoredModel, write_model
 
 DROPOUTS: tuple[str, ...] = ("dropout", "attention_dropout")

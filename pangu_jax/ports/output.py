@@ -10,8 +10,8 @@ from pathlib import Path
 
 from etils import epath
 
-from input_pipeline.files import exists, is_remote
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import exists, is_remote
 
 
 def require_unused(out: epath.Path) -> None:

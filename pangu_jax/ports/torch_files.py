@@ -13,8 +13,9 @@ import numpy as np
 from etils import epath
 
 from ascend_bridge.tensors import LazyTensor
-from input_pipeline.files import is_remote
-from pangu_jax.errors import UserError, require_extra
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.extras import require_extra
+from input_pipeline.io.files import is_remote
 
 LOSS_SCALERS = [f"megatron.fp16.loss_scaler.{name}" for name in ("DynamicLossScaler", "LossScaler")]
 

@@ -4,7 +4,7 @@ import hmac
 import ipaddress
 from urllib.parse import urlsplit
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 
 KEY_VARIABLE = "PANGU_API_KEY"
 

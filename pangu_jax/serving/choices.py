@@ -7,7 +7,7 @@ from typing import Any
 
 import sentencepiece
 
-from input_pipeline.tokenizer import Tokenizer
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.inference.request import Token
 from pangu_jax.inference.text import UNFINISHED, TextStream
 from pangu_jax.serving.worker import Progress

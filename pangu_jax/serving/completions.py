@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator
 import orjson
 from aiohttp import web
 
-from input_pipeline.errors import DataError
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.inference.api import LanguageModel
 from pangu_jax.inference.stream import Stream
 from pangu_jax.serving.choices import Choice, Json
@@ -54,7 +53,7 @@ class Completions:
         name = self.served_name(request.model)
         try:
             streams, choices = await asyncio.to_thread(self._prepare, self.models[name], request)
-        except (UserError, DataError) as error:
+        except UserError as error:
             raise ApiError.of(error) from None
         if len(streams) > self._capacity:
             raise ApiError(400, f"n × prompts may be at most {self._capacity} on this server", "n")

@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
-from input_pipeline.errors import DataError
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.inference.request import SettingError, Settings
 
 MAX_CHOICES = 128  # prompts × n
@@ -26,7 +25,7 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     @classmethod
-    def of(cls, error: UserError | DataError) -> "ApiError":
+    def of(cls, error: UserError | UserError) -> "ApiError":
         return cls(400, str(error), error.name if isinstance(error, SettingError) else "prompt")
 
 

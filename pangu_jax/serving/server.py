@@ -13,7 +13,7 @@ import prometheus_client
 from aiohttp import web
 from yarl import URL
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.inference.api import LanguageModel
 from pangu_jax.serving import access
 from pangu_jax.serving.completions import Completions, json_response

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.storage.checkpoints import Checkpoints
 from pangu_jax.storage.zarr_tensor import ZarrTensor
 from partitioning.stacks import Blocks

@@ -14,8 +14,8 @@ from typing import Any
 
 from etils import epath
 
-from input_pipeline.files import is_remote
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import is_remote
 from pangu_jax.storage.zarr_tensor import ZarrTensor
 
 COMMIT_FILE = "commit_success.txt"

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 import fsspec
 from etils import epath
 
-from input_pipeline.storage import sizes_in
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.storage import sizes_in
 
 RENEW_SECONDS, EXPIRY_SECONDS = 10.0, 45.0
 GIVEN_UP = b"0"

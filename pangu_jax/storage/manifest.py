@@ -5,9 +5,9 @@ from typing import Any
 
 from etils import epath
 
-from input_pipeline.storage import write_whole
-from input_pipeline.tokenizer import FILE_NAME, Tokenizer
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.storage import write_whole
+from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
 
 FORMAT_VERSION = 1
 SPECIAL_IDS = {"end_id": int | None, "pad_id": int | None}

@@ -9,15 +9,15 @@ from etils import epath
 
 from ascend_bridge.runner.shape import ModelShape
 from ascend_bridge.tensor_files import SafetensorsWriter
-from input_pipeline.decoding import PathLike
-from input_pipeline.files import as_path, exists
-from input_pipeline.storage import make_folder, whole_file
-from input_pipeline.tokenizer import Tokenizer
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import as_path, exists
+from input_pipeline.io.storage import make_folder, whole_file
+from input_pipeline.readers.decoding import PathLike
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import ModelConfig
-from pangu_jax.errors import UserError
-from pangu_jax.overrides import flatten, override
+from pangu_jax.config.overrides import flatten, override
+from pangu_jax.quantization.codes import join_scales
 from pangu_jax.storage.manifest import SPECIAL_IDS, read_manifest, write_manifest
-from pangu_jax.storage.quantization import join_scales
 from pangu_jax.storage.run_folder import RunFolder
 from pangu_jax.storage.safetensors_file import read_tensors
 

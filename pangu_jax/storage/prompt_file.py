@@ -7,10 +7,10 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from input_pipeline.decoding import PathLike
-from input_pipeline.files import exists, identity
-from input_pipeline.storage import write_whole
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import exists, identity
+from input_pipeline.io.storage import write_whole
+from input_pipeline.readers.decoding import PathLike
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.storage.manifest import FORMAT_VERSION
 from pangu_jax.storage.model_folder import MANIFEST, StoredModel, open_model, split_step

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from input_pipeline.decoding import PathLike
-from input_pipeline.files import as_path, is_remote
-from input_pipeline.storage import make_folder
-from input_pipeline.tokenizer import Tokenizer
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import as_path, is_remote
+from input_pipeline.io.storage import make_folder
+from input_pipeline.readers.decoding import PathLike
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import Config, ParallelConfig
-from pangu_jax.errors import UserError
-from pangu_jax.overrides import flatten, override
+from pangu_jax.config.overrides import flatten, override
 from pangu_jax.storage.checkpoints import Checkpoints
 from pangu_jax.storage.lease import Lease
 from pangu_jax.storage.manifest import SPECIAL_IDS, read_manifest, write_manifest

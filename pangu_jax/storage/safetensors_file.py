@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from etils import epath
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 
 DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "I8": np.int8, "U8": np.uint8}
 

@@ -11,8 +11,8 @@ import numpy as np
 import tensorstore
 from etils import epath
 
-from input_pipeline.files import is_remote
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import is_remote
 
 
 class ZarrTensor:

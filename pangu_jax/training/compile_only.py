@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from input_pipeline.rows import Rows
+from input_pipeline.dataset.rows import Rows
 from pangu_jax.config import Config
 from pangu_jax.model.kernels import Target
 from pangu_jax.planning import workload_of

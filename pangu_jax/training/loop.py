@@ -10,8 +10,8 @@ from functools import partial
 import jax
 import numpy as np
 
-from input_pipeline.rows import Rows
-from input_pipeline.training_data import TrainingData
+from input_pipeline.dataset.rows import Rows
+from input_pipeline.dataset.training_data import TrainingData
 from pangu_jax.storage.checkpoint_writer import CheckpointWriter
 from pangu_jax.training.monitor import Monitor
 from pangu_jax.training.optimizer import learning_rate

@@ -12,9 +12,9 @@ from etils import epath
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from input_pipeline.files import is_remote
-from input_pipeline.storage import make_folder, write_whole
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import is_remote
+from input_pipeline.io.storage import make_folder, write_whole
 from pangu_jax.storage.run_folder import RunFolder
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.config import Config
-from pangu_jax.errors import UserError
 from pangu_jax.planning import peak_tokens_per_second
 from pangu_jax.storage.run_folder import RunFolder
 from pangu_jax.training.metrics import MetricsFiles

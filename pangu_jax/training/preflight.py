@@ -9,13 +9,11 @@ from contextlib import contextmanager
 
 import jax
 
-from input_pipeline.errors import DataError
-from input_pipeline.files import is_remote
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import is_remote
 from pangu_jax.config import Config
-from pangu_jax.errors import UserError
 from pangu_jax.model.weights import stored_shapes
 from pangu_jax.storage.run_folder import RunFolder
-from partitioning.errors import PlanError
 from partitioning.hosts import from_all_hosts
 
 BYTES_A_WEIGHT = 12  # itself and two moments, in float32
@@ -27,7 +25,7 @@ def on_every_host(action: str) -> Iterator[None]:
     failure = None
     try:
         yield
-    except (UserError, DataError, PlanError, OSError) as error:
+    except (UserError, OSError) as error:
         failure = error
     failed = from_all_hosts([failure is not None])[:, 0].nonzero()[0].tolist()
     if failure:

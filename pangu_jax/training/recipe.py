@@ -6,15 +6,15 @@ import logging
 import math
 from typing import Any
 
-from input_pipeline.files import as_path
-from input_pipeline.tokenizer import Tokenizer
-from input_pipeline.training_data import TrainingData, open_training_data
+from input_pipeline.dataset.training_data import TrainingData, open_training_data
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import as_path
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import Config
-from pangu_jax.errors import ConfigError
-from pangu_jax.overrides import flatten, override
+from pangu_jax.config.overrides import flatten, override
 from pangu_jax.storage.model_folder import StoredModel
 from pangu_jax.storage.run_folder import RunRecord
-from pangu_jax.training.tuning.mixture import open_tuning_data
+from pangu_jax.tuning.mixture import open_tuning_data
 
 MOST_WARMUP_STEPS = 2000
 FEWEST_TUNING_STEPS = 30  # a few hundred short examples fill only a row or two
@@ -81,7 +81,7 @@ def open_data(config: Config, inherited: Tokenizer | None, may_prepare: bool) ->
     # A run has its own copy, so it outlives the file that it was given.
     given = Tokenizer.load(path) if path and (not inherited or as_path(path).exists()) else None
     if given and inherited and given.hash != inherited.hash:
-        raise ConfigError(
+        raise UserError(
             f"data.tokenizer={config.data.tokenizer} is not the one that the weights were trained with"
         )
     if config.tune.method:
@@ -101,7 +101,7 @@ def filled_in(config: Config, data: TrainingData) -> Config:
     train = config.train
     if data.vocab_size != config.model.vocab_size:
         if train.init_from:
-            raise ConfigError(
+            raise UserError(
                 f"train.init_from has {config.model.vocab_size:,} ids; the tokenizer has {data.vocab_size:,}"
             )
         logger.info("model.vocab_size is %s, the size of the tokenizer", f"{data.vocab_size:,}")
@@ -124,7 +124,7 @@ def _refuse(workdir: str, differences: dict[str, tuple[Any, Any]]) -> None:
         lines = "".join(
             f"\n  {name}: {old} in the run, {new} now" for name, (old, new) in differences.items()
         )
-        raise ConfigError(
+        raise UserError(
             f"cannot resume {workdir} with another recipe:{lines}\n"
             f"To go on as it was, pass only --workdir={workdir}. To start a new run, choose another "
             f"--workdir; --config.train.init_from={workdir} starts it from these weights."

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from input_pipeline.decoding import PathLike
-from input_pipeline.training_data import TrainingData
+from input_pipeline.dataset.training_data import TrainingData
+from input_pipeline.io.errors import UserError
+from input_pipeline.readers.decoding import PathLike
 from pangu_jax.config import Config
-from pangu_jax.config_files import checked
-from pangu_jax.errors import UserError
+from pangu_jax.config.files import checked
+from pangu_jax.config.overrides import override
 from pangu_jax.model.kernels import Target
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.model.weights import stored_shapes
-from pangu_jax.overrides import override
 from pangu_jax.planning import plan_for
 from pangu_jax.runtime import use_compilation_cache
 from pangu_jax.storage.checkpoint_writer import CheckpointWriter
@@ -29,8 +29,8 @@ from pangu_jax.training.loop import run_steps
 from pangu_jax.training.monitor import Monitor
 from pangu_jax.training.saved_state import from_checkpoint
 from pangu_jax.training.step import Trainer, TrainState
-from pangu_jax.training.tuning.mixture import TuningData
-from pangu_jax.training.tuning.report import Report
+from pangu_jax.tuning.mixture import TuningData
+from pangu_jax.tuning.report import Report
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from input_pipeline.rows import Rows
+from input_pipeline.dataset.rows import Rows
 from pangu_jax.config import Config
 from pangu_jax.model.collectives import OneDevice
 from pangu_jax.model.dropout import row_keys

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass, replace
 
-from partitioning.errors import PlanError
+from input_pipeline.io.errors import UserError
 
 GIB = 2**30
 CPU = "cpu"
@@ -25,7 +25,7 @@ class Hardware:
     rack_bandwidth: float  # between the servers of a rack
     cluster_bandwidth: float | None = None  # between racks; unset: as within one
     point_to_point: bool = False  # a server's bandwidth is the sum of one link to each other chip
-    # The share of each peak that a program reaches: fitted to A100 runs by benchmarks/planner_accuracy.py.
+    # The share of each peak that a program reaches: fitted to A100 runs by benchmarks/planner/accuracy.py.
     matmul_efficiency: float = 0.815
     memory_efficiency: float = 0.745
     link_efficiency: float = 0.785
@@ -33,9 +33,9 @@ class Hardware:
     def __post_init__(self) -> None:
         for field, value in vars(self).items():
             if type(value) in (int, float) and not 0 < value < math.inf:
-                raise PlanError(f"hardware.{field}={value} must be above 0, and finite")
+                raise UserError(f"hardware.{field}={value} must be above 0, and finite")
             if field.endswith("efficiency") and value > 1:
-                raise PlanError(f"hardware.{field}={value} is a share of the peak, so at most 1")
+                raise UserError(f"hardware.{field}={value} is a share of the peak, so at most 1")
 
     def peak_flops(self, number_bytes: int) -> float:
         return (self.tflops if number_bytes == 2 else self.float32_tflops) * 1e12

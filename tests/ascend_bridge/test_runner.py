@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from pangu_jax.config_files import SHIPPED
+from pangu_jax.config.files import SHIPPED
 from pangu_jax.ports.importing import import_weights
 from pangu_jax.storage.run_folder import RunFolder
 from tests import commands

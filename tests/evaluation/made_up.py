@@ -3,8 +3,8 @@
 import json
 import random
 
-from input_pipeline.text_files import find_text_files
-from input_pipeline.vocabulary import MIN_VOCAB_SIZE, train_tokenizer
+from input_pipeline.readers.text_files import find_text_files
+from input_pipeline.tokenizer.vocabulary import MIN_VOCAB_SIZE, train_tokenizer
 
 ALPHABET = "天地玄黄宇宙洪荒日月盈辰宿列张寒暑往秋收冬藏闰余成岁律吕调阳云腾致雨露结霜金生丽水玉出昆冈"
 SECTIONS = {"100": "故事", "103": "体育", "104": "财经", "107": "汽车", "110": "军事"}

@@ -10,7 +10,7 @@ import pytest
 import sacrebleu
 from etils import epath
 
-from input_pipeline.errors import DataError
+from input_pipeline.io.errors import UserError
 from pangu_jax import cli
 from pangu_jax.evaluation import metrics, overlap
 from pangu_jax.evaluation.catalog import ADDED_TASKS, PAPER_TASKS, TASKS
@@ -85,7 +85,7 @@ def test_both_directions_hold_out_the_same_sentences(tmp_path):
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, file, content, message):
     write_added_tasks(tmp_path, 60)
     write(tmp_path / file, content)
-    with pytest.raises(DataError, match=message):
+    with pytest.raises(UserError, match=message):
         load_split(TASKS[name], tmp_path)
 
 

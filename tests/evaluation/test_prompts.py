@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from input_pipeline.tokenizer import Tokenizer
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.evaluation.catalog import ADDED_TASKS, TASKS
 from pangu_jax.evaluation.methods import Perplexity
 from tests.evaluation.guessing import Guesser, run_task

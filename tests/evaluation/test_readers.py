@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from input_pipeline.errors import DataError
+from input_pipeline.io.errors import UserError
 from pangu_jax.evaluation.catalog import TASKS
 from pangu_jax.evaluation.splits import load_split
 from tests.evaluation.made_up import write
@@ -110,7 +110,7 @@ HIDDEN = {"qas": [{"id": "1", "question": "谁？", "answers": [{"text": "FAKE_A
 )
 def test_a_split_without_labels_is_refused_by_name(tmp_path, name, file, content):
     path = write(tmp_path / name / file, content)
-    with pytest.raises(DataError, match=f"{name}: .*{path.name} has no labels"):
+    with pytest.raises(UserError, match=f"{name}: .*{path.name} has no labels"):
         items(name, tmp_path, split="test")
 
 
@@ -145,7 +145,7 @@ def test_a_split_without_labels_is_refused_by_name(tmp_path, name, file, content
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, file, content, message):
     write(tmp_path / name / file, content)
-    with pytest.raises(DataError, match=message):
+    with pytest.raises(UserError, match=message):
         items(name, tmp_path)
 
 

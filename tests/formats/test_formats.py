@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from input_pipeline import prepared
-from input_pipeline.files import as_path
+from input_pipeline.dataset import prepared
+from input_pipeline.io.files import as_path
 from tests.commands import here
 from tests.formats.write import MODELS, VERSION, logprobs_of
 from tests.input_pipeline.texts import texts_in

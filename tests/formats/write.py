@@ -9,7 +9,7 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
-from input_pipeline import prepared
+from input_pipeline.dataset import prepared
 from pangu_jax.storage.manifest import FORMAT_VERSION
 from tests.commands import here
 from tests.evaluation.made_up import write

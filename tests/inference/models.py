@@ -6,13 +6,13 @@ from functools import cache
 import numpy as np
 from etils import epath
 
-from input_pipeline.text_files import find_text_files
-from input_pipeline.vocabulary import train_tokenizer
+from input_pipeline.readers.text_files import find_text_files
+from input_pipeline.tokenizer.vocabulary import train_tokenizer
 from pangu_jax.config import ModelConfig
-from pangu_jax.inference.compress import compress_tensors
+from pangu_jax.quantization.codes import join_scales
+from pangu_jax.quantization.compress import compress_tensors
 from pangu_jax.storage.model_folder import StoredModel, write_model
 from pangu_jax.storage.prompt_file import LearnedPrompt, fingerprint, write_prompt
-from pangu_jax.storage.quantization import join_scales
 from pangu_jax.storage.run_folder import Base
 from tests import reference
 from tests.commands import ROOT

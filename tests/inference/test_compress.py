@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import pangu_jax
+from input_pipeline.io.errors import UserError
 from pangu_jax.cli import main
-from pangu_jax.errors import UserError
 from pangu_jax.inference import decoder
-from pangu_jax.inference.compress import FORMATS, compress
 from pangu_jax.inference.decoder import cache_shape
+from pangu_jax.quantization.codes import dequantize, quantize
+from pangu_jax.quantization.compress import FORMATS, compress
 from pangu_jax.storage.model_folder import open_model
-from pangu_jax.storage.quantization import dequantize, quantize
 from tests.inference import models
 from tests.inference.models import random_ids, random_model, saved
 

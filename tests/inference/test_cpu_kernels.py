@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import scipy.special
 
-from pangu_jax.cpu import team
 from pangu_jax.inference import attention
-from pangu_jax.inference.compress import FORMATS, compress_tensors
-from pangu_jax.inference.cpu import attention as cpu_attention
-from pangu_jax.inference.cpu.panels import Panels
 from pangu_jax.inference.matrices import Matrix
-from pangu_jax.storage.quantization import join_scales
+from pangu_jax.kernels.cpu import decode_attention as cpu_attention
+from pangu_jax.kernels.cpu import team
+from pangu_jax.kernels.cpu.panels import Panels
+from pangu_jax.quantization.codes import join_scales
+from pangu_jax.quantization.compress import FORMATS, compress_tensors
 
 
 def matrix_of(weights_OI, to, kind=Panels):

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.inference.devices import spread
 from tests.inference.models import random_model
 

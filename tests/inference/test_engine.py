@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pangu_jax
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.inference.request import Settings
 from pangu_jax.ports.importing import import_weights
 from tests import reference

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import pangu_jax
+from input_pipeline.io.errors import UserError
 from pangu_jax import cli
-from pangu_jax.errors import UserError
 from tests.inference.models import (
     prompted_logprobs,
     random_ids,

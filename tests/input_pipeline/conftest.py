@@ -1,7 +1,7 @@
 import pytest
 
-from input_pipeline.text_files import find_text_files
-from input_pipeline.vocabulary import train_tokenizer
+from input_pipeline.readers.text_files import find_text_files
+from input_pipeline.tokenizer.vocabulary import train_tokenizer
 from tests.input_pipeline.texts import SAMPLE
 
 

@@ -3,10 +3,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from input_pipeline.errors import DataError
-from input_pipeline.examples import Example, PackedExamples, fill_rows
-from input_pipeline.pairs import read_pairs
-from input_pipeline.rows import Source, training_rows
+from input_pipeline.dataset.examples import Example, PackedExamples, fill_rows
+from input_pipeline.dataset.rows import Source, training_rows
+from input_pipeline.io.errors import UserError
+from input_pipeline.readers.pairs import read_pairs
 
 END, SEQ_LEN = 9, 32
 
@@ -83,5 +83,5 @@ def test_pairs_are_read_as_written(tmp_path, name, content):
 )
 def test_a_bad_pair_is_named(tmp_path, content, message):
     (tmp_path / "a.jsonl").write_text(content)
-    with pytest.raises(DataError, match=message):
+    with pytest.raises(UserError, match=message):
         list(read_pairs(tmp_path / "a.jsonl"))

@@ -16,7 +16,7 @@ for file in pathlib.Path(sys.argv[1]).iterdir():
 """
 READ = """
 import json, sys
-from input_pipeline.training_data import open_training_data
+from input_pipeline.dataset.training_data import open_training_data
 data = open_training_data("ready", root=sys.argv[1], validation=None, tokenizer=None, vocab_size=0)
 rows = [data.rows(0, 7, 16, 64), data.validation_rows(64, 4)]
 print(json.dumps([data.fingerprint, [[array.tolist() for array in batch] for batch in rows]]))

@@ -14,13 +14,13 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from etils import epath
 from sentencepiece import sentencepiece_model_pb2
 
-from input_pipeline import groups, hash_table
-from input_pipeline import prepare as prepare_module
-from input_pipeline.errors import DataError
-from input_pipeline.prepare import prepare
-from input_pipeline.prepared import Prepared
-from input_pipeline.text_files import find_text_files
-from input_pipeline.tokenizer import Tokenizer
+from input_pipeline.dataset import groups, hash_table
+from input_pipeline.dataset import prepare as prepare_module
+from input_pipeline.dataset.prepare import prepare
+from input_pipeline.dataset.prepared import Prepared
+from input_pipeline.io.errors import UserError
+from input_pipeline.readers.text_files import find_text_files
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from tests.commands import ROOT, refused, succeeds
 from tests.input_pipeline.texts import ESSAYS, SAMPLE, json_lines, made_up, texts_in, write_texts
 
@@ -79,7 +79,7 @@ def test_parts_on_several_machines_make_the_same_data_set(tmp_path, texts):
     assert texts_in(whole.tokens, whole.tokenizer()) == texts
     assert run(tmp_path / "text", tmp_path / "parts", 1000, part=(2, 3)) is None
     assert run(tmp_path / "text", tmp_path / "parts", 1000, part=(0, 3)) is None
-    with pytest.raises(DataError, match="not finished"):
+    with pytest.raises(UserError, match="not finished"):
         Prepared(epath.Path(tmp_path / "parts"))
     assert run(tmp_path / "text", tmp_path / "parts", 1000, part=(1, 3)).content_hash == whole.content_hash
     assert contents(tmp_path / "parts") == contents(tmp_path / "whole")
@@ -125,7 +125,7 @@ def test_an_interrupted_run_goes_on_from_its_shards(tmp_path, texts, sample_toke
 def test_mending_a_bad_record_keeps_the_other_files_shards(tmp_path, texts, sample_tokenizer, encoded):
     with (tmp_path / "text" / "2.jsonl").open("a") as file:
         file.write('{"title": "no text"}\n')
-    with pytest.raises(DataError, match=r"2\.jsonl, line 81"):
+    with pytest.raises(UserError, match=r"2\.jsonl, line 81"):
         run(tmp_path / "text", tmp_path / "out", sample_tokenizer)
     skipping = run(tmp_path / "text", tmp_path / "skipping", sample_tokenizer, skip_bad=True)
     assert texts_in(skipping.tokens, sample_tokenizer) == texts
@@ -160,7 +160,7 @@ def test_nothing_is_written_over(tmp_path, sample_tokenizer):
     run(SAMPLE, tmp_path / "done", sample_tokenizer)
     before = contents(tmp_path)
     for out, message in [("mine", "did not write"), ("mine/notes.txt", "is a file"), ("done", "other text")]:
-        with pytest.raises(DataError, match=message):
+        with pytest.raises(UserError, match=message):
             run(tmp_path / "mine", tmp_path / out, sample_tokenizer)
     assert contents(tmp_path) == before
 
@@ -168,24 +168,24 @@ def test_nothing_is_written_over(tmp_path, sample_tokenizer):
 def test_input_without_text_is_refused(tmp_path, sample_tokenizer):
     (tmp_path / "a.txt").touch()
     for tokenizer in (1000, sample_tokenizer):
-        with pytest.raises(DataError, match=r"a\.txt: empty"):
+        with pytest.raises(UserError, match=r"a\.txt: empty"):
             run(tmp_path / "a.txt", tmp_path / "out", tokenizer)
     os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(DataError, match="pipe: not a regular file"):
+    with pytest.raises(UserError, match="pipe: not a regular file"):
         find_text_files([str(tmp_path / "pipe")])
 
 
 def test_damaged_or_newer_prepared_data_is_refused(tmp_path, sample_tokenizer):
     data = run(SAMPLE, tmp_path, sample_tokenizer)
     (tmp_path / "tokenizer.model").write_bytes(run(SAMPLE, tmp_path / "other", 300).tokenizer().model_bytes)
-    with pytest.raises(DataError, match="not the one that the data was prepared with"):
+    with pytest.raises(UserError, match="not the one that the data was prepared with"):
         data.tokenizer()
     os.truncate(next(tmp_path.glob("shards/*.tokens")), 100)
-    with pytest.raises(DataError, match=r"\.tokens: missing or truncated"):
+    with pytest.raises(UserError, match=r"\.tokens: missing or truncated"):
         Prepared(data.folder)
     for manifest, message in [(json.dumps({"format": 2}), "format 2; upgrade"), ("{", "damaged")]:
         (tmp_path / "prepared.json").write_text(manifest)
-        with pytest.raises(DataError, match=message):
+        with pytest.raises(UserError, match=message):
             Prepared(data.folder)
 
 
@@ -223,10 +223,10 @@ def test_an_existing_tfds_data_set_is_read_by_name(tmp_path, monkeypatch, sample
         texts_in(run("tfds://essays", tmp_path / "out", sample_tokenizer).tokens, sample_tokenizer) == ESSAYS
     )
     for name, message in [("tfds://absent", "no such data set"), ("tfds://essays@test", "add one of @train")]:
-        with pytest.raises(DataError, match=message):
+        with pytest.raises(UserError, match=message):
             find_text_files([name])
     os.truncate(file, 5000)
-    with pytest.raises(DataError, match="00001: truncated"):
+    with pytest.raises(UserError, match="00001: truncated"):
         run("tfds://essays", tmp_path / "cut", sample_tokenizer)
 
 
@@ -252,7 +252,7 @@ def test_preparing_and_reading_rows_do_not_load_jax():
     script = f"""
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from input_pipeline.training_data import open_training_data
+from input_pipeline.dataset.training_data import open_training_data
 data = open_training_data({str(SAMPLE)!r}, root=None, validation=None, tokenizer=None, vocab_size=777)
 data.rows(0, 1, 2, 8)
 assert not {{"jax", "numba"}} & set(sys.modules)

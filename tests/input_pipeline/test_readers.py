@@ -6,9 +6,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from input_pipeline import decoding, readers
-from input_pipeline.errors import DataError, EmptyInputError
-from input_pipeline.readers import find_files, read_documents, read_records
+from input_pipeline.io.errors import EmptyInputError, UserError
+from input_pipeline.readers import decoding
+from input_pipeline.readers import documents as readers
+from input_pipeline.readers.documents import find_files, read_documents, read_records
 from tests.input_pipeline.texts import ESSAYS, SAMPLE, SENTENCES, json_lines, made_up, write_texts
 
 TRADITIONAL = "這個小鎮只有一條街，街的盡頭就是大海。鎮上的人大多靠打魚生活，他們都知道今天什麼時候漲潮。"
@@ -54,7 +55,7 @@ def test_other_languages_encodings_are_read_or_refused_but_never_garbled(tmp_pat
         ("I don’t think it’s a café’s fault.", "cp1252"),
         ("Сегодня хорошая погода.", "cp1251"),
     ]:
-        with pytest.raises(DataError, match="not text in UTF-8"):
+        with pytest.raises(UserError, match="not text in UTF-8"):
             text_in(tmp_path, text.encode(encoding))
 
 
@@ -70,7 +71,7 @@ def test_a_few_characters_are_read_right_or_refused_or_shown_as_they_were_read(
         shown.clear()
         try:
             found = text_in(tmp_path, f"{text}\n".encode(encoding))
-        except DataError:
+        except UserError:
             continue
         right += found == text
         assert found == text or (shown and repr(found) in shown[0])
@@ -82,7 +83,7 @@ def test_short_files_that_people_really_write(tmp_path):
         assert text_in(tmp_path, text.encode("gbk")) == text
     for text in ("春", "café", "PanGu-α", "3 × 4", "Łódź", "да"):
         assert text_in(tmp_path, text.encode()) == text
-    with pytest.raises(DataError, match="too little text to be sure of its encoding"):
+    with pytest.raises(UserError, match="too little text to be sure of its encoding"):
         text_in(tmp_path, "模式".encode("gbk"))  # valid as UTF-8 too
 
 
@@ -94,7 +95,7 @@ def test_joined_compressed_files_are_read_whole_and_truncated_ones_refused(tmp_p
     assert texts_of(path) == texts
     for length in (len(data) // 3, len(data) - 5):
         path.write_bytes(data[:length])
-        with pytest.raises(DataError, match=rf"a\.jsonl{suffix}.*truncated"):
+        with pytest.raises(UserError, match=rf"a\.jsonl{suffix}.*truncated"):
             texts_of(path)
 
 
@@ -105,7 +106,7 @@ def test_parquet_and_json_lists(tmp_path):
     for name in ("a.parquet", "a.json"):
         assert list(read_documents(tmp_path / name)) == [("7", "你好"), ("8", "再见")]
     pyarrow.parquet.write_table(table.drop_columns("Text"), tmp_path / "b.parquet")
-    with pytest.raises(DataError, match=r'b\.parquet: there is no "text" column, only ID, url'):
+    with pytest.raises(UserError, match=r'b\.parquet: there is no "text" column, only ID, url'):
         texts_of(tmp_path / "b.parquet")
 
 
@@ -140,7 +141,7 @@ def test_parquet_and_json_lists(tmp_path):
 def test_bad_input_names_the_file_and_the_cause(tmp_path, name, data, message):
     if data is not None:
         (tmp_path / name).write_bytes(data)
-    with pytest.raises(DataError) as error:
+    with pytest.raises(UserError) as error:
         texts_of(tmp_path / name)
     assert str(tmp_path / name) in str(error.value)
     assert message in str(error.value)
@@ -153,13 +154,13 @@ def test_on_bad_passes_over_only_the_bad_records(tmp_path):
     )
     errors = []
     assert texts_of(tmp_path / "a.jsonl", on_bad=errors.append) == ESSAYS[:3]
-    assert [type(error) for error in errors] == [DataError, DataError, EmptyInputError]
+    assert [type(error) for error in errors] == [UserError, EmptyInputError]
 
 
 def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(readers, "MAX_RECORD_CHARACTERS", 20_000)
     assert texts_of(write_texts(tmp_path / "a.jsonl", ["字" * 19_000])) == ["字" * 19_000]
-    with pytest.raises(DataError, match="line 1: a record may hold 20,000"):
+    with pytest.raises(UserError, match="line 1: a record may hold 20,000"):
         texts_of(write_texts(tmp_path / "a.jsonl", ["字" * 21_000]))
 
 
@@ -195,7 +196,7 @@ def test_records_may_hold_ids_or_empty_text(tmp_path):
     assert list(read_records(tmp_path / "b.txt")) == [{"text": "长" * 9000}]
     for bad in ('{"ids": [1.5]}', '{"ids": [-1]}', '{"ids": [true]}', '{"ids": "12"}', '{"prompt": "a"}'):
         (tmp_path / "a.jsonl").write_text(bad)
-        with pytest.raises(DataError, match="line 1"):
+        with pytest.raises(UserError, match="line 1"):
             list(read_records(tmp_path / "a.jsonl"))
 
 
@@ -208,10 +209,10 @@ def test_folders_give_each_file_once_in_order_and_never_dropped_text(tmp_path):
         str(tmp_path / name) for name in wanted
     ]
     (tmp_path / "corpus" / "report.json").unlink()
-    with pytest.raises(DataError, match="unfinished corpus"):
+    with pytest.raises(UserError, match="unfinished corpus"):
         find_files(tmp_path)
     (tmp_path / "corpus" / ".unfinished").mkdir()
-    with pytest.raises(DataError, match="unfinished corpus"):
+    with pytest.raises(UserError, match="unfinished corpus"):
         find_files(tmp_path / "corpus" / "kept" / "web")
-    with pytest.raises(DataError, match="absent: no such file or folder"):
+    with pytest.raises(UserError, match="absent: no such file or folder"):
         find_files(tmp_path / "absent")

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from input_pipeline import rows as rows_module
-from input_pipeline.rows import Source, pack, shuffled, training_rows
+from input_pipeline.dataset import rows as rows_module
+from input_pipeline.dataset.rows import Source, pack, shuffled, training_rows
 
 END = 0
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)

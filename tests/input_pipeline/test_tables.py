@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from input_pipeline.readers import read_documents, read_records
-from input_pipeline.tables import SEPARATORS
+from input_pipeline.readers.documents import read_documents, read_records
+from input_pipeline.readers.tables import SEPARATORS
 from tests.input_pipeline.texts import ESSAYS
 
 CELLS = st.lists(st.sampled_from([*SEPARATORS, '"', "\n", " ", "字", "a"]), max_size=6).map("".join)

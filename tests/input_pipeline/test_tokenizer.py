@@ -9,14 +9,14 @@ import sentencepiece
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from input_pipeline import vocabulary
-from input_pipeline.bulk_bpe import BulkBpe
-from input_pipeline.errors import DataError
-from input_pipeline.readers import find_files, read_documents
-from input_pipeline.segmenter import spaced_words
-from input_pipeline.text_files import find_text_files
-from input_pipeline.tokenizer import Tokenizer, parse_model
-from input_pipeline.vocabulary import MIN_VOCAB_SIZE, sample, train_tokenizer
+from input_pipeline.io.errors import UserError
+from input_pipeline.readers.documents import find_files, read_documents
+from input_pipeline.readers.text_files import find_text_files
+from input_pipeline.tokenizer import vocabulary
+from input_pipeline.tokenizer.bulk_bpe import BulkBpe
+from input_pipeline.tokenizer.segmenter import spaced_words
+from input_pipeline.tokenizer.tokenizer import Tokenizer, parse_model
+from input_pipeline.tokenizer.vocabulary import MIN_VOCAB_SIZE, sample, train_tokenizer
 from tests.commands import refused, succeeds
 from tests.input_pipeline.texts import ESSAYS, SAMPLE, SENTENCES, made_up, write_texts
 
@@ -148,7 +148,7 @@ def test_a_vocabulary_smaller_than_the_alphabet_is_exact_in_size_and_lossless(vo
 
 def test_sizes_that_the_text_cannot_fill_or_that_cannot_work(tmp_path):
     assert MIN_VOCAB_SIZE < trained_on(write_texts(tmp_path / "a.jsonl", ["你好"]), 40_000).vocab_size < 270
-    with pytest.raises(DataError, match="vocab_size=100 must be from 260"):
+    with pytest.raises(UserError, match="vocab_size=100 must be from 260"):
         trained_on(SAMPLE, 100)
 
 
@@ -186,7 +186,7 @@ def test_bad_models_and_ids_are_refused(tmp_path, sample_tokenizer):
     ):
         model.write_bytes(data)
         with pytest.raises(
-            DataError, match=r"tokenizer\.model: empty, truncated or not a SentencePiece model"
+            UserError, match=r"tokenizer\.model: empty, truncated or not a SentencePiece model"
         ):
             Tokenizer.load(tmp_path)
     model.write_bytes(sample_tokenizer.model_bytes)

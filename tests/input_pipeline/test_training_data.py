@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from etils import epath
 
-from input_pipeline.errors import DataError
-from input_pipeline.prepare import prepare
-from input_pipeline.text_files import find_text_files
-from input_pipeline.tokenizer import Tokenizer
-from input_pipeline.training_data import open_training_data
+from input_pipeline.dataset.prepare import prepare
+from input_pipeline.dataset.training_data import open_training_data
+from input_pipeline.io.errors import UserError
+from input_pipeline.readers.text_files import find_text_files
+from input_pipeline.tokenizer.tokenizer import Tokenizer
 from tests.input_pipeline.texts import ESSAYS, SAMPLE, made_up, texts_in, write_texts
 
 
@@ -44,7 +44,7 @@ def test_given_validation_text_is_not_trained_on_even_among_the_sources(tmp_path
     assert texts_of(data.sources, data) == made_up(300)
     assert texts_of(data.validation, data) == made_up(100, seed=1)
     assert [source.weight for source in data.sources] == [1]
-    with pytest.raises(DataError, match="no text is left to train on"):
+    with pytest.raises(UserError, match="no text is left to train on"):
         open_data("b.jsonl", validation="b.jsonl")
 
 
@@ -103,7 +103,7 @@ def test_raw_text_is_prepared_once(open_data, monkeypatch):
     data = open_data("a.jsonl", tokenizer=None)
     assert data.vocab_size == 1000
     monkeypatch.delattr(Tokenizer, "encode_batch")
-    monkeypatch.delattr("input_pipeline.sources.train_tokenizer")
+    monkeypatch.delattr("input_pipeline.dataset.sources.train_tokenizer")
     for tokenizer in (None, data.tokenizer):
         assert open_data("a.jsonl", tokenizer=tokenizer).fingerprint == data.fingerprint
 
@@ -145,16 +145,16 @@ def test_names_that_look_like_lists_or_weights(tmp_path, open_data):
     ],
 )
 def test_sources_that_cannot_work_are_refused(open_data, sources, message):
-    with pytest.raises(DataError, match=message):
+    with pytest.raises(UserError, match=message):
         open_data(sources)
 
 
 def test_several_hosts_are_told_to_prepare_first(tmp_path, open_data):
     with pytest.raises(
-        DataError, match=f"main.py prepare --input={tmp_path}/a.jsonl --out=.* --vocab_size=1000"
+        UserError, match=f"main.py prepare --input={tmp_path}/a.jsonl --out=.* --vocab_size=1000"
     ):
         open_data("a.jsonl", tokenizer=None, may_prepare=False)
     prepare(find_text_files([f"{tmp_path}/a.jsonl"]), epath.Path(tmp_path / "ready"), 500)
     assert open_data("ready", tokenizer=None, may_prepare=False).vocab_size == 500
-    with pytest.raises(DataError, match="ready was prepared with another tokenizer"):
+    with pytest.raises(UserError, match="ready was prepared with another tokenizer"):
         open_data("ready")

@@ -10,7 +10,7 @@ from ascend_bridge.released import BEFORE_QUERY
 from ascend_bridge.runner.layout import WHOLE, Layout
 from ascend_bridge.runner.shape import ModelShape
 from ascend_bridge.strategy import stage_file
-from pangu_jax.config_files import shipped_configs
+from pangu_jax.config.files import shipped_configs
 from pangu_jax.storage.model_folder import open_model
 from tests.ascend_bridge.runs import in_memory
 from tests.commands import here

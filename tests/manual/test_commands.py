@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pangu_jax import config_files
+from pangu_jax.config import files as config_files
 from tests.commands import here, only_devices
 from tests.manual.files import SMALL, write_readers_files, write_small_configs
 from tests.manual.pages import PAGES, Command, Python, Shell, steps_of

@@ -27,7 +27,8 @@ def test_files_extras_and_targets_exist(page):
     for name in re.findall(rf"[` ]((?:{FOLDERS})/(?:[\w./]*\.(?:py|toml|txt|ipynb)\b|[\w/]*/`))", text):
         assert (ROOT / name.rstrip("`")).exists(), name
     for name in re.findall(r"-m ((?:benchmarks|tests)\.[\w.]+)", text):
-        assert (ROOT / f"{name.replace('.', '/')}.py").exists(), name
+        module = ROOT / name.replace(".", "/")
+        assert module.with_suffix(".py").exists() or (module / "__main__.py").exists(), name
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
     for names in re.findall(r'"(?:\.|pangu-jax)\[([\w,]+)\]', text):
         assert set(names.split(",")) <= extras.keys()

@@ -7,11 +7,12 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pangu_jax.inference.attention import Cache, View
-from pangu_jax.inference.hopper import BACKEND, matrices
-from pangu_jax.inference.hopper.attention import look
+from pangu_jax.inference.hopper import BACKEND
 from pangu_jax.inference.matrices import Matrix
+from pangu_jax.kernels.hopper import decode_matmul as matrices
+from pangu_jax.kernels.hopper import flash_attention, norm, softmax, tiles
+from pangu_jax.kernels.hopper.decode_attention import look
 from pangu_jax.model.attention import hopper_attention, plain_attention
-from pangu_jax.model.hopper import flash_attention, norm, softmax, tiles
 from pangu_jax.model.kernels import Target
 from tests.model.test_kernels import inputs, out_and_gradients
 

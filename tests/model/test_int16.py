@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.config import ModelConfig
-from pangu_jax.errors import ConfigError
-from pangu_jax.model.cpu.int16_product import RUN, int16_product
+from pangu_jax.kernels.cpu.int16_product import RUN, int16_product
 from pangu_jax.model.kernels import Target
 from partitioning.plan import Plan
 from tests import reference
@@ -69,5 +69,5 @@ def test_int16_is_chosen_only_where_it_is_faster():
     assert (
         avx2.training_dtype(wide, "float32") == Target("cpu", False).training_dtype(wide, None) == "float32"
     )
-    with pytest.raises(ConfigError, match="int16 is for CPUs"):
+    with pytest.raises(UserError, match="int16 is for CPUs"):
         Target("gpu", True).training_dtype(wide, "int16")

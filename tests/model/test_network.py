@@ -5,13 +5,13 @@ import jax
 import numpy as np
 import pytest
 
-from input_pipeline.rows import Rows, pack
+from input_pipeline.dataset.rows import Rows, pack
 from pangu_jax.config import Config, ModelConfig
-from pangu_jax.config_files import load_config
+from pangu_jax.config.files import load_config
+from pangu_jax.config.overrides import override
 from pangu_jax.model.network import Layout, PanGu, hidden_states
 from pangu_jax.model.vocabulary import logits
 from pangu_jax.model.weights import stored_shapes
-from pangu_jax.overrides import override
 from tests import reference
 from tests.models import (
     assert_tensors_agree,

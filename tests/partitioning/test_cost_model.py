@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import planner_accuracy as accuracy
-from benchmarks.planner_choices import standing
-from benchmarks.planner_memory import CASES
-from benchmarks.planner_runs import MEGATRON_H100, SC21, SELECTIVE_RECOMPUTATION
+from benchmarks.planner import accuracy
+from benchmarks.planner.choices import standing
+from benchmarks.planner.memory import CASES
+from benchmarks.planner.runs import MEGATRON_H100, SC21, SELECTIVE_RECOMPUTATION
 from pangu_jax import load_config
 from pangu_jax.model.kernels import Target
 from pangu_jax.planning import hardware_named, program_of

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import gpu_program
-from benchmarks.compile_at_scale import CASES
+from benchmarks.gpu import program as gpu_program
+from benchmarks.gpu.compile_at_scale import CASES
 from pangu_jax.model.attention import plain_attention
 from pangu_jax.planning import hardware_named, program_of
 from pangu_jax.training.compile_only import compile_step

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.planning import workload_of
-from partitioning.errors import PlanError
 from partitioning.hosts import cluster_options, join_cluster
 from partitioning.mesh import device_grid
 from partitioning.plan import Plan
@@ -29,7 +29,7 @@ from tests.models import small_config
     ],
 )
 def test_a_plan_that_cannot_work_names_values_that_would(plan, chips, message):
-    with pytest.raises(PlanError, match=message):
+    with pytest.raises(UserError, match=message):
         plan.check(workload_of(small_config()), chips)
 
 
@@ -86,5 +86,5 @@ def test_only_a_launcher_makes_a_process_look_for_others(monkeypatch, env, alone
 
 
 def test_half_of_the_flags_are_refused():
-    with pytest.raises(PlanError, match="must be given together"):
+    with pytest.raises(UserError, match="must be given together"):
         cluster_options("127.0.0.1:1234", 2, None, False)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from input_pipeline.rows import pack
+from input_pipeline.dataset.rows import pack
 from pangu_jax.model.kernels import Target
 from pangu_jax.training.step import Trainer
 from partitioning.mesh import build_mesh

@@ -15,15 +15,14 @@ from safetensors.numpy import load_file
 from ascend_bridge import limits, self_check
 from ascend_bridge.errors import BridgeError
 from ascend_bridge.runner.plan import RunPlan
-from input_pipeline.rows import Rows
-from pangu_jax.errors import UserError
+from input_pipeline.dataset.rows import Rows
+from input_pipeline.io.errors import UserError
 from pangu_jax.ports.ascend_check import jax_steps
 from pangu_jax.ports.huggingface import export_hf
 from pangu_jax.ports.importing import import_weights
 from pangu_jax.storage.model_folder import open_model
 from pangu_jax.storage.run_folder import RunFolder
 from pangu_jax.training import recipe
-from partitioning.errors import PlanError
 from tests import commands
 from tests.ascend_bridge.runs import assert_identical, exported, metrics_of, plan_of
 from tests.models import small_config
@@ -109,7 +108,7 @@ def test_the_self_check_keeps_the_plan_and_allows_for_the_number_type(export):
     ],
 )
 def test_what_ascend_cannot_follow_is_refused(tmp_path, values, message):
-    with pytest.raises((BridgeError, PlanError), match=message):
+    with pytest.raises((BridgeError, UserError), match=message):
         exported(tmp_path / "out", config=small_config(data__sources="synthetic", **values))
     assert not any(tmp_path.iterdir())
 

@@ -13,8 +13,7 @@ from ascend_bridge.returned import read_returned
 from ascend_bridge.runner.folder import Progress
 from ascend_bridge.runner.plan import RunPlan
 from ascend_bridge.strategy import read_strategy
-from input_pipeline.errors import DataError
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.ports import huggingface
 from pangu_jax.ports.importing import import_weights
 from pangu_jax.ports.megatron import export_megatron
@@ -51,7 +50,7 @@ def refusals(files, read):
             file.write_bytes(content)
             try:
                 read()
-            except (UserError, DataError, BridgeError, OSError):
+            except (UserError, BridgeError, OSError):
                 count += 1
         file.write_bytes(whole)
     read()

@@ -10,9 +10,9 @@ from safetensors.numpy import load_file
 
 import pangu_jax
 from ascend_bridge.errors import BridgeError
-from input_pipeline.tokenizer import Tokenizer
-from pangu_jax.config_files import SHIPPED
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
+from input_pipeline.tokenizer.tokenizer import Tokenizer
+from pangu_jax.config.files import SHIPPED
 from pangu_jax.ports import huggingface
 from pangu_jax.ports.importing import import_weights
 from pangu_jax.storage.model_folder import open_model

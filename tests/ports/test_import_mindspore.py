@@ -10,7 +10,7 @@ from ascend_bridge.released import BEFORE_QUERY, TABLE_FILES
 from ascend_bridge.runner.shape import ModelShape
 from ascend_bridge.strategy import read_strategy
 from ascend_bridge.tensors import LazyTensor
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.ports.importing import import_weights
 from pangu_jax.storage.model_folder import open_model
 from tests import commands

@@ -9,7 +9,7 @@ import pytest
 from etils import epath
 
 from ascend_bridge.errors import BridgeError
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.ports.importing import import_weights
 from pangu_jax.ports.megatron import export_megatron
 from pangu_jax.storage.model_folder import open_model

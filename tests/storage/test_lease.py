@@ -7,7 +7,7 @@ import uuid
 import fsspec
 import pytest
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.storage import lease
 from pangu_jax.storage.lease import Lease
 from tests.commands import ROOT, environment
@@ -60,7 +60,7 @@ def test_a_wrong_clock_or_a_damaged_lease_does_not_block_the_run(run, monkeypatc
 
 TWO_TRAINERS = """
 import sys
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.storage import lease
 from pangu_jax.storage.run_folder import RunFolder
 

@@ -6,7 +6,7 @@ import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from pangu_jax.storage import model_folder
 from pangu_jax.storage.checkpoint_writer import CheckpointWriter
 from pangu_jax.storage.model_folder import open_model, write_model

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from benchmarks.gpu_program import attention_faults
+from benchmarks.gpu.program import attention_faults
 from pangu_jax import load_config
 from pangu_jax.training.compile_only import compile_step, lower_step
 from partitioning.plan import Plan

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from input_pipeline.training_data import Part, TrainingData
+from input_pipeline.dataset.training_data import Part, TrainingData
+from input_pipeline.io.errors import UserError
 from pangu_jax.config import Config, OptimizerConfig
-from pangu_jax.errors import ConfigError, UserError
-from pangu_jax.overrides import override
+from pangu_jax.config.overrides import override
 from pangu_jax.storage.run_folder import RunFolder
 from pangu_jax.training import recipe
 from tests.runs import losses, metrics, run_config, saved_steps, stored
@@ -50,12 +50,12 @@ def test_stopping_at_and_between_passes_changes_nothing(train_on, tmp_path):
     assert metrics(tmp_path / "broken") == metrics(tmp_path / "whole")
     np.testing.assert_equal(stored(tmp_path / "broken"), stored(tmp_path / "whole"))
 
-    with pytest.raises(ConfigError, match=r"model\.vocab_size"):
+    with pytest.raises(UserError, match=r"model\.vocab_size"):
         train_on(1, override(config, {"model.vocab_size": 400}), tmp_path / "broken")
     moved = text.rename(tmp_path / "moved.jsonl")  # the same data elsewhere is the same data
     assert train_on(1, override(config, {"data.sources": moved}), tmp_path / "broken") == 15
     moved.write_text(moved.read_text().replace("春", "夏"))
-    with pytest.raises(ConfigError, match=r"data\.sources"):
+    with pytest.raises(UserError, match=r"data\.sources"):
         train_on(1, override(config, {"data.sources": moved}), tmp_path / "broken")
 
 
@@ -77,7 +77,7 @@ def test_a_save_that_never_committed_is_not_a_checkpoint(train_on, copy, unbroke
     [("model.hidden_size", 32), ("train.seed", 1), ("train.batch_size", 8), ("optimizer.beta2", 0.9)],
 )
 def test_another_recipe_is_refused_with_the_difference(train_on, copy, unbroken, field, value):
-    with pytest.raises(ConfigError, match=rf"{field}: \S+ in the run, {value} now"):
+    with pytest.raises(UserError, match=rf"{field}: \S+ in the run, {value} now"):
         train_on(1, override(run_config(), {field: value}), copy)
     assert (copy / "run.json").read_text() == (unbroken / "run.json").read_text()
 
@@ -87,7 +87,7 @@ def test_a_default_that_has_moved_changes_nothing_but_a_dropped_choice_is_refuse
     older = replace(record, config=override(record.config, {"optimizer.weight_decay": 0.03}))
     assert OptimizerConfig().weight_decay != 0.03
     assert recipe.resumed(run_config(), older, "run").optimizer.weight_decay == 0.03
-    with pytest.raises(ConfigError, match="weight_decay"):
+    with pytest.raises(UserError, match="weight_decay"):
         recipe.resumed(run_config(), replace(older, chosen={"optimizer.weight_decay": 0.03}), "run")
 
 

@@ -4,7 +4,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from pangu_jax.errors import UserError
+from input_pipeline.io.errors import UserError
 from tests.commands import refused, succeeds
 from tests.runs import flags, metrics, run_config, saved_steps, stored
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import pangu_jax
-from input_pipeline.training_data import open_training_data
+from input_pipeline.dataset.training_data import open_training_data
 from pangu_jax import cli
 from pangu_jax.config import Config
-from pangu_jax.overrides import override
+from pangu_jax.config.overrides import override
 from pangu_jax.storage.model_folder import open_model
-from pangu_jax.training.tuning.defaults import tuning_config
-from pangu_jax.training.tuning.mixture import open_tuning_data
+from pangu_jax.tuning.defaults import tuning_config
+from pangu_jax.tuning.mixture import open_tuning_data
 from tests import commands, reference, runs
 from tests.evaluation.made_up import ALPHABET, tokenizer_for, write, write_added_tasks
 from tests.inference import models

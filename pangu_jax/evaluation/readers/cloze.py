@@ -10,7 +10,7 @@ from typing import Any
 
 from etils import epath
 
-from input_pipeline.errors import DataError
+from input_pipeline.io.errors import UserError
 from pangu_jax.evaluation.item import Item
 from pangu_jax.evaluation.readers.records import (
     indexed_label,
@@ -127,7 +127,7 @@ def _stories(path: epath.Path) -> Iterator[list[Columns]]:
     for line in lines_of(path):
         columns = _columns(line)
         if len(columns) < 2:
-            raise DataError(f"{path}: a line has no ||| in it: {line:.40}")
+            raise UserError(f"{path}: a line has no ||| in it: {line:.40}")
         if columns[0] == "1" and story:
             yield story
             story = []

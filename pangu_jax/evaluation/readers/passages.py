@@ -6,9 +6,9 @@ from typing import Any
 
 from etils import epath
 
-from input_pipeline.errors import DataError
-from input_pipeline.files import format_suffix
-from input_pipeline.readers import read_records
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import format_suffix
+from input_pipeline.readers.documents import read_records
 from pangu_jax.evaluation.item import Item
 from pangu_jax.evaluation.readers.records import items_of, lines_of, named_label, tab_separated
 
@@ -76,7 +76,7 @@ def _aligned(chinese: epath.Path) -> Iterable[tuple[str, str]]:
     english = chinese.with_name(ENGLISH)
     sources, targets = list(lines_of(english)), list(lines_of(chinese))
     if len(sources) != len(targets):
-        raise DataError(f"{chinese} has {len(targets):,} sentences, but {english} has {len(sources):,}")
+        raise UserError(f"{chinese} has {len(targets):,} sentences, but {english} has {len(sources):,}")
     return zip(sources, targets, strict=True)
 
 

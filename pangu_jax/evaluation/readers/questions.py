@@ -5,7 +5,7 @@ from typing import Any
 
 from etils import epath
 
-from input_pipeline.errors import DataError
+from input_pipeline.io.errors import UserError
 from pangu_jax.evaluation.item import Item
 from pangu_jax.evaluation.readers.records import (
     items_of,
@@ -60,7 +60,7 @@ def webqa(path: epath.Path) -> Iterable[Item]:
     if '"question_tokens"' in next(lines_of(path), ""):
         return json_lines(tokenized)(path)
     if not isinstance(document := json_document(path), dict):
-        raise DataError(f"{path}: neither of WebQA's layouts")
+        raise UserError(f"{path}: neither of WebQA's layouts")
     return items_of(path, document.items(), repackaged)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import orjson
 from etils import epath
 
-from input_pipeline.decoding import NOT_TEXT, is_damaged, open_text
-from input_pipeline.errors import DataError
-from input_pipeline.readers import read_records
+from input_pipeline.io.errors import UserError
+from input_pipeline.readers.decoding import NOT_TEXT, is_damaged, open_text
+from input_pipeline.readers.documents import read_records
 from pangu_jax.evaluation.item import Item
 
 Reader = Callable[[epath.Path], Iterable[Item]]
@@ -28,9 +28,9 @@ def items_of(path: epath.Path, records: Iterable[Any], convert: Convert) -> Iter
         try:
             yield from convert(record, f"{path.name}:{number}")
         except KeyError as error:
-            raise DataError(f"{path}, record {number}: the field {error} is missing") from None
+            raise UserError(f"{path}, record {number}: the field {error} is missing") from None
         except (AttributeError, IndexError, TypeError, ValueError) as error:
-            raise DataError(f"{path}, record {number}: not in this task's layout ({error})") from None
+            raise UserError(f"{path}, record {number}: not in this task's layout ({error})") from None
 
 
 def lines_of(path: epath.Path) -> Iterator[str]:
@@ -38,7 +38,7 @@ def lines_of(path: epath.Path) -> Iterator[str]:
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
             if is_damaged(line):
-                raise DataError(f"{path}, line {number}: damaged or truncated, {NOT_TEXT}")
+                raise UserError(f"{path}, line {number}: damaged or truncated, {NOT_TEXT}")
             if line.strip():
                 yield line.strip()
 
@@ -48,7 +48,7 @@ def tab_separated(path: epath.Path, *names: str) -> Iterator[list[str]]:
     for number, line in enumerate(lines_of(path), 1):
         cells = [cell.strip() for cell in line.split("\t")]
         if len(cells) != len(names):
-            raise DataError(
+            raise UserError(
                 f"{path}, record {number}: expected {', '.join(names)}, apart by tabs: {line:.40}"
             )
         yield [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
@@ -61,9 +61,9 @@ def json_document(path: epath.Path) -> Any:
     try:
         document = orjson.loads(text)
     except orjson.JSONDecodeError as error:
-        raise DataError(f"{path}, line {error.lineno}: empty, truncated or not JSON ({error.msg})") from None
+        raise UserError(f"{path}, line {error.lineno}: empty, truncated or not JSON ({error.msg})") from None
     if not isinstance(document, dict | list):
-        raise DataError(f"{path}: neither a JSON object nor a list")
+        raise UserError(f"{path}: neither a JSON object nor a list")
     return document
 
 
@@ -72,7 +72,7 @@ def json_entries(path: epath.Path) -> list[Any]:
     document = json_document(path)
     entries = document.get("data") if isinstance(document, dict) else document
     if not isinstance(entries, list):
-        raise DataError(f'{path}: neither a list nor an object with a list under "data"')
+        raise UserError(f'{path}: neither a list nor an object with a list under "data"')
     return entries
 
 

@@ -5,9 +5,9 @@ before it multiplies, and wakes its threads anew for each product. These kernels
 it is stored, and their threads stay awake through a step.
 """
 
-from pangu_jax.cpu import lanes, team
 from pangu_jax.inference.backend import Backend
-from pangu_jax.inference.cpu import attention, panels
+from pangu_jax.kernels.cpu import decode_attention as attention
+from pangu_jax.kernels.cpu import lanes, panels, team
 
 # What is left to XLA is too little to share out, and its threads would take the team's cores.
 ONE_THREAD = {

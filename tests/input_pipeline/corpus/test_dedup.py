@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from input_pipeline.corpus import minhash
-from input_pipeline.readers import read_documents
+from input_pipeline.readers.documents import read_documents
 from tests.input_pipeline.corpus.made_up import (
     build,
     edited,

@@ -3,7 +3,7 @@ from statistics import fmean
 
 import pytest
 
-from benchmarks.corpus_pages import f1, gold_pages
+from benchmarks.corpus.pages import f1, gold_pages
 from input_pipeline.corpus.characters import decode_page
 from input_pipeline.corpus.drop import Drop
 from input_pipeline.corpus.extract import main_text

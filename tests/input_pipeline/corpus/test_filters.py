@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from input_pipeline.corpus import classifiers, filter_training
-from input_pipeline.errors import DataError
+from input_pipeline.io.errors import UserError
 from tests.commands import refused, succeeds
 from tests.input_pipeline.corpus.made_up import build, edited, prose, records, texts, write_jsonl
 
@@ -92,12 +92,12 @@ def test_bad_classifiers_and_too_few_examples_are_refused(tmp_path, monkeypatch)
         "train-filters", f"--good={few}", f"--spam={few}", f"--out={tmp_path}"
     )
     (tmp_path / classifiers.FILE_NAME).write_bytes(b"cut short")
-    with pytest.raises(DataError, match="damaged"):
+    with pytest.raises(UserError, match="damaged"):
         classifiers.load(str(tmp_path))
     with monkeypatch.context() as patch:
         patch.setattr(classifiers, "FORMAT", 2)
         (tmp_path / classifiers.FILE_NAME).write_bytes(classifiers.serialize({}))
-    with pytest.raises(DataError, match="newer"):
+    with pytest.raises(UserError, match="newer"):
         classifiers.load(str(tmp_path))
 
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from input_pipeline.corpus import rules
-from input_pipeline.errors import DataError
+from input_pipeline.io.errors import UserError
 from tests.commands import ROOT, command_line, environment, refused, succeeds
 from tests.input_pipeline.corpus.made_up import (
     MENU,
@@ -141,27 +141,27 @@ def test_a_folder_is_never_overwritten(tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", [prose(1)])
     report = build(tmp_path / "out", path)
     assert build(tmp_path / "out", path) == report
-    with pytest.raises(DataError, match="other jaccard"):
+    with pytest.raises(UserError, match="other jaccard"):
         build(tmp_path / "out", path, jaccard=0.9)
     write_jsonl(path, [prose(2)])
-    with pytest.raises(DataError, match="other inputs"):
+    with pytest.raises(UserError, match="other inputs"):
         build(tmp_path / "out", path)
-    with pytest.raises(DataError, match="holds something else"):
+    with pytest.raises(UserError, match="holds something else"):
         build(tmp_path, path)
-    with pytest.raises(DataError, match="inside the input"):
+    with pytest.raises(UserError, match="inside the input"):
         build(tmp_path / "inner", tmp_path)
     assert list(texts(tmp_path / "out/kept").values()) == [prose(1)]
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
     (tmp_path / "out/.unfinished").mkdir(parents=True)
-    with filelock.FileLock(tmp_path / "out/.unfinished/lock"), pytest.raises(DataError, match="another run"):
+    with filelock.FileLock(tmp_path / "out/.unfinished/lock"), pytest.raises(UserError, match="another run"):
         build(tmp_path / "out", write_jsonl(tmp_path / "in.jsonl", [prose(1)]))
 
 
 def test_wholly_unreadable_input_fails_and_can_be_mended(tmp_path):
     (tmp_path / "in.jsonl").write_text('{"content": "正文"}\n')
-    with pytest.raises(DataError, match='no "text", only content'):
+    with pytest.raises(UserError, match='no "text", only content'):
         build(tmp_path / "out", tmp_path / "in.jsonl")
     assert build(tmp_path / "out", write_jsonl(tmp_path / "in.jsonl", [prose(1)]))["kept"] == 1
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from input_pipeline.corpus.ratings import sum_ratings
-from input_pipeline.errors import DataError
+from input_pipeline.io.errors import UserError
 from tests.commands import succeeds
 from tests.input_pipeline.corpus.made_up import build, prose, write_jsonl
 
@@ -98,5 +98,5 @@ def test_a_later_save_replaces_the_same_persons_earlier_one(tmp_path):
 )
 def test_other_files_are_refused(tmp_path, fluency, changes, message):
     save(tmp_path / "1.json", "甲", 1, ("x", fluency, False), **changes)
-    with pytest.raises(DataError, match=message):
+    with pytest.raises(UserError, match=message):
         sum_ratings([str(tmp_path)])

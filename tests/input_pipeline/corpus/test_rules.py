@@ -7,8 +7,8 @@ from input_pipeline.corpus.characters import simplified
 from input_pipeline.corpus.config import CorpusConfig
 from input_pipeline.corpus.drop import Drop
 from input_pipeline.corpus.words import WordFinder, read_words
-from input_pipeline.errors import DataError
-from input_pipeline.readers import read_documents
+from input_pipeline.io.errors import UserError
+from input_pipeline.readers.documents import read_documents
 from tests.input_pipeline.corpus.made_up import MENU, prose
 
 GOOD = prose(0, 200)
@@ -171,7 +171,7 @@ def test_a_word_list_from_a_spreadsheet_gives_only_its_words(tmp_path, content):
 
 def test_an_empty_word_list_is_refused(tmp_path):
     (tmp_path / "words.txt").write_text("# none yet\n")
-    with pytest.raises(DataError, match="empty"):
+    with pytest.raises(UserError, match="empty"):
         read_words(str(tmp_path / "words.txt"))
 
 

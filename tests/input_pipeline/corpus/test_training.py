@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from input_pipeline.training_data import open_training_data
+from input_pipeline.dataset.training_data import open_training_data
 from tests.commands import refused, succeeds
 from tests.input_pipeline.corpus.made_up import MENU, build, prose, records, texts, write_jsonl
 

@@ -1,0 +1,1 @@
+"""Prepared data sets, and the rows of each training step."""

@@ -1,0 +1,147 @@
+"""Raw text to prepared data: streaming, on all cores, resumable, and divisible among machines."""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import numpy as np
+from etils import epath
+from tqdm import tqdm
+
+from input_pipeline.dataset import hash_table, tfds_format
+from input_pipeline.dataset.groups import Group, make_groups, signature
+from input_pipeline.dataset.prepared import FORMAT, MANIFEST, SHARDS, Prepared, Shard, token_dtype
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import PREPARE_JOB, exists
+from input_pipeline.io.storage import make_folder, sizes_in, write_whole
+from input_pipeline.io.workers import process_pool, usable_cores
+from input_pipeline.readers.text_files import TextFile, no_text_error
+from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
+from input_pipeline.tokenizer.vocabulary import train_tokenizer
+
+BYTES_A_PROCESS = 32 << 20  # less input does not repay the start of a process
+
+
+def prepare(
+    files: Sequence[TextFile],
+    out: epath.Path,
+    tokenizer: Tokenizer | int,
+    *,
+    part: tuple[int, int] = (0, 1),
+    skip_bad: bool = False,
+    may_spawn: bool = False,
+) -> Prepared | None:
+    """Prepares `files` with `tokenizer`, or with a new one of that many tokens.
+
+    `part=(k, n)` does the k-th of n parts. The last to end finishes the data set; the others get None.
+    `may_spawn` allows processes as well as threads, for a program whose main module is safe to import.
+    """
+    asked = tokenizer if isinstance(tokenizer, int) else tokenizer.hash
+    job = signature([file.version for file in files], asked)
+    if exists(out) and not out.is_dir():
+        raise UserError(f"{out} is a file; choose a new or empty folder")
+    present = sizes_in(out)
+    if present and PREPARE_JOB not in present:
+        raise UserError(f"{out} holds files that prepare did not write; choose a new or empty folder")
+    if MANIFEST in present:
+        if (prepared := Prepared(out)).job != job:
+            raise UserError(
+                f"{out} is from other text or another tokenizer; delete it or choose a new folder"
+            )
+        return prepared
+
+    # Mending a bad record changes a file but not its name, so the vocabulary and other shards are kept.
+    names = signature([file.path.name for file in files])
+    request = json.dumps({"format": FORMAT, "tokenizer": asked, "files": names}).encode()
+    resuming = FILE_NAME in present and (out / PREPARE_JOB).read_bytes() == request
+    if resuming:
+        tokenizer = Tokenizer.load(out)
+    elif isinstance(tokenizer, int):
+        tokenizer = train_tokenizer([(files, 1.0)], tokenizer, skip_bad=skip_bad)
+    if not resuming:
+        make_folder(out)
+        if FILE_NAME in present:
+            (out / FILE_NAME).unlink(missing_ok=True)
+        write_whole(out / PREPARE_JOB, request)
+        write_whole(out / FILE_NAME, tokenizer.model_bytes)
+    make_folder(out / SHARDS)
+
+    groups = make_groups(files, out, tokenizer)
+    done = sizes_in(out / SHARDS)
+    todo = [group for group in groups[part[0] :: part[1]] if group.finished_shards(done) is None]
+    _build(todo, done, skip_bad, may_spawn)
+    return _finish(out, groups, tokenizer, job)
+
+
+def _build(groups: list[Group], present: Collection[str], skip_bad: bool, may_spawn: bool) -> None:
+    size = sum(group.size for group in groups)
+    cores = usable_cores()
+    processes = min(cores, len(groups), size // BYTES_A_PROCESS) if may_spawn else 1
+    with tqdm(total=size, desc="tokenizing", unit="B", unit_scale=True, disable=None, leave=False) as bar:
+        if processes <= 1:
+            for group in groups:
+                group.build(present, cores, skip_bad, on_shard=bar.refresh)
+                bar.update(group.size)
+            return
+        with process_pool(processes) as pool:
+            sizes = {}
+            for group in groups:
+                its_own = {name for name in present if name.startswith(group.name)}
+                sizes[pool.submit(group.build, its_own, -(-cores // processes), skip_bad)] = group.size
+            for future in as_completed(sizes):
+                future.result()
+                bar.update(sizes[future])
+
+
+def _finish(out: epath.Path, groups: list[Group], tokenizer: Tokenizer, job: str) -> Prepared | None:
+    present = sizes_in(out / SHARDS)
+    if any(group.marker.name not in present for group in groups):
+        return None
+    with ThreadPoolExecutor(16) as pool:
+        found = pool.map(lambda group: group.finished_shards(present), groups)
+        by_group = [shards for shards in found if shards is not None]
+    if len(by_group) < len(groups):
+        return None
+    shards = [shard for shards in by_group for shard in shards]
+    if not (tokens := sum(shard.tokens for shard in shards)):
+        raise no_text_error([file for group in groups for file in group.files])
+
+    content = hashlib.sha256(tokenizer.hash.encode())
+
+    def entries() -> Iterator[np.ndarray]:
+        offset = 0
+        for group, its_shards in zip(groups, by_group, strict=True):
+            for shard in its_shards:
+                index = group.index_of(shard.name).copy()
+                index["start"] += offset
+                offset += shard.tokens
+                content.update(index["hash"].tobytes())
+                yield index
+
+    counts, dtype = [sum(shard.documents for shard in shards) for shards in by_group], token_dtype(tokenizer)
+    hash_table.write_table(out, entries(), sum(counts))
+    tfds_format.write_metadata(out, dtype, counts, tokens * dtype.itemsize)
+    _remove_stale(out, groups, shards)
+    manifest = {
+        "format": FORMAT,
+        "job": job,
+        "content_hash": content.hexdigest(),
+        "tokenizer_hash": tokenizer.hash,
+        "dtype": dtype.str,
+        "shards": shards,
+    }
+    write_whole(out / MANIFEST, json.dumps(manifest).encode())
+    return Prepared(out)
+
+
+def _remove_stale(out: epath.Path, groups: list[Group], shards: list[Shard]) -> None:
+    """What earlier attempts made from files that have changed since."""
+    needed = {f"{shard.name}.{suffix}" for shard in shards for suffix in ("tokens", "index")}
+    needed |= {path.name for group in groups for path in (group.marker, group.records)}
+    for name in sizes_in(out / SHARDS).keys() - needed:
+        if name.endswith((".tokens", ".index")) or name.startswith("group-"):
+            (out / SHARDS / name).unlink(missing_ok=True)
+    for name in sizes_in(out).keys() - needed:
+        if name.startswith(tfds_format.RECORDS_PREFIX):
+            (out / name).unlink(missing_ok=True)

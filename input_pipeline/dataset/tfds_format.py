@@ -1,0 +1,140 @@
+"""TensorFlow Datasets without TensorFlow: writing prepared documents, and reading others' text."""
+
+import functools
+import os
+import shutil
+import struct
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from input_pipeline.io.errors import EmptyInputError, UserError
+from input_pipeline.io.files import is_remote
+from input_pipeline.io.storage import whole_file, write_whole
+from input_pipeline.readers.documents import Document, OnBad
+
+PREFIX = "tfds://"
+_NAME = "documents"
+RECORDS_PREFIX = f"{_NAME}-train.array_record-"
+
+
+def records_name(index: int, count: int) -> str:
+    digits = max(5, len(str(count)))
+    return f"{RECORDS_PREFIX}{index:0{digits}d}-of-{count:0{digits}d}"
+
+
+def write_records(path: epath.Path, documents: Iterable[bytes]) -> None:
+    from array_record.python.array_record_module import ArrayRecordWriter
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    # One message, refilled, is many times faster than `features.serialize_example`.
+    example = tf_example_pb2.Example()
+    value = example.features.feature["ids"].bytes_list.value
+    value.append(b"")
+    with whole_file(path) as draft:
+        try:
+            writer = ArrayRecordWriter(str(draft), "group_size:1,uncompressed")
+            for ids in documents:
+                value[0] = ids
+                writer.write(example.SerializeToString())
+            writer.close()
+        except RuntimeError as error:  # how it reports a full disk
+            raise OSError(str(error).split(";")[0]) from None
+
+
+def write_metadata(folder: epath.Path, dtype: np.dtype, record_counts: Sequence[int], size: int) -> None:
+    tfds = _tfds()
+    ids = tfds.features.Tensor(shape=(None,), dtype=dtype.type, encoding="bytes")
+    with tempfile.TemporaryDirectory() as scratch:
+        info = tfds.core.DatasetInfo(
+            builder=tfds.core.DatasetIdentity(_NAME, tfds.core.Version("1.0.0"), scratch, __name__),
+            description="Whole documents as ids of tokenizer.model, each closed by the end token.",
+            features=tfds.features.FeaturesDict({"ids": ids}),
+            disable_shuffling=True,
+        )
+        info.set_file_format("array_record")
+        info.set_splits(tfds.core.SplitDict([tfds.core.SplitInfo("train", list(record_counts), size)]))
+        info.write_to_directory(scratch)
+        for file in Path(scratch).iterdir():
+            write_whole(folder / file.name, file.read_bytes())
+
+
+def open_text_data_set(
+    name: str,
+) -> tuple[list[epath.Path], Callable[[epath.Path, OnBad], Iterator[Document]]]:
+    """The files of `tfds://NAME[@SPLIT]`, which must be built already, and the function that reads one."""
+    tfds = _tfds()
+    data_set, _, split = name.removeprefix(PREFIX).partition("@")
+    root = os.environ.get("TFDS_DATA_DIR") or str(Path.home() / "tensorflow_datasets")
+    try:
+        info = tfds.core.read_only_builder.builder_from_files(data_set, data_dir=root).info
+    except (tfds.core.DatasetNotFoundError, ValueError):
+        raise UserError(
+            f"{name}: no such data set under {root} (TFDS_DATA_DIR); build it with `tfds build {data_set}`"
+        ) from None
+    if (split := split or "train") not in info.splits:
+        raise UserError(f"{name}: no split '{split}'; add one of @{', @'.join(info.splits)}")
+    if "text" not in info.features or info.features["text"].np_dtype not in (np.str_, np.object_):
+        raise UserError(
+            f'{name}: there is no "text" feature of strings among {", ".join(info.features.keys())}'
+        )
+    readers = {"array_record": _array_records, "tfrecord": _tf_records}
+    if (file_format := info.file_format.value if info.file_format else "tfrecord") not in readers:
+        raise UserError(f"{name}: it is stored as {file_format}; only {' and '.join(readers)} are read")
+    return info.splits[split].filepaths, functools.partial(_documents, readers[file_format])
+
+
+def _documents(
+    records: Callable[[epath.Path], Iterator[bytes]], path: epath.Path, on_bad: OnBad
+) -> Iterator[Document]:
+    from google.protobuf.message import DecodeError
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    try:
+        for number, record in enumerate(records(path), 1):
+            feature = tf_example_pb2.Example.FromString(record).features.feature["text"]
+            text = b"\n".join(feature.bytes_list.value).decode()
+            if text.strip():
+                yield Document(f"{path}:{number}", text)
+            else:
+                on_bad(EmptyInputError(f"{path}, record {number}: the record's text is empty"))
+    except (DecodeError, UnicodeError, RuntimeError) as error:
+        on_bad(UserError(f"{path}: truncated or damaged ({error})"))
+
+
+def _array_records(path: epath.Path) -> Iterator[bytes]:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    with tempfile.NamedTemporaryFile() as copy:
+        if is_remote(path):
+            with path.open("rb") as file:
+                shutil.copyfileobj(file, copy)
+            copy.flush()
+        reader = ArrayRecordReader(copy.name if is_remote(path) else str(path))
+        count = reader.num_records()
+        for start in range(0, count, 1024):
+            yield from reader.read(start, min(start + 1024, count))
+        reader.close()
+
+
+def _tf_records(path: epath.Path) -> Iterator[bytes]:
+    """Each record is its length, a checksum, its bytes and a checksum. TFDS reads them only by TensorFlow."""
+    with path.open("rb") as file:
+        while header := file.read(12):
+            length = struct.unpack("<Q", header[:8])[0] if len(header) == 12 else -1
+            if not 0 <= length < 2**31 or len(record := file.read(length + 4)) < length + 4:
+                raise RuntimeError("a record is cut short")
+            yield record[:length]
+
+
+def _tfds() -> Any:
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core import read_only_builder  # noqa: F401
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    gcs_utils._is_gcs_disabled = True  # or it may look data sets up in Google's public bucket
+    return tfds

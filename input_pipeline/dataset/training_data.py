@@ -1,0 +1,213 @@
+"""All that a run needs of its data: the tokenizer, each step's rows, and the validation rows."""
+
+import heapq
+import itertools
+import logging
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from input_pipeline.dataset import holdout
+from input_pipeline.dataset.prepared import Prepared
+from input_pipeline.dataset.rows import Packed, Rows, Source, Tokens, pack, training_rows
+from input_pipeline.dataset.sources import (
+    SYNTHETIC,
+    NamedSource,
+    choose_tokenizer,
+    parse_sources,
+    prepared_form,
+    refuse_raw_text,
+)
+from input_pipeline.dataset.synthetic import SyntheticTokens
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import is_remote
+from input_pipeline.tokenizer.tokenizer import Tokenizer
+
+_REMOTE_READS_AT_ONCE = 32
+
+logger = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    """A source, less what is held out of it."""
+
+    name: str
+    tokens: Tokens | Packed
+    documents: int
+    share: float
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    end_id: int
+    pad_id: int
+    parts: Sequence[Part]
+    validation: Sequence[Source]
+    fingerprint: dict[str, Any]  # of the content, wherever it is kept
+    is_remote: bool
+
+    @property
+    def train_tokens(self) -> int:
+        return sum(len(part.tokens) for part in self.parts)
+
+    @property
+    def tokens_a_pass(self) -> float:
+        """Of a run that reads its most repeated source once."""
+        return min(len(part.tokens) / part.share for part in self.parts)
+
+    @property
+    def sources(self) -> list[Source]:
+        """What `rows.training_rows` takes."""
+        return [Source(part.tokens, part.share) for part in self.parts]
+
+    def rows(
+        self, seed: int, step: int, batch_size: int, seq_len: int, rows: Sequence[int] | None = None
+    ) -> Rows:
+        """The batch of `step`, which counts from 1, or only the given `rows` of it."""
+        with ThreadPoolExecutor(_REMOTE_READS_AT_ONCE) as pool:
+            return training_rows(
+                self.sources,
+                seed=seed,
+                step=step,
+                batch_size=batch_size,
+                seq_len=seq_len,
+                end_id=self.end_id,
+                rows=rows,
+                map_rows=pool.map if self.is_remote else map,
+            )
+
+    def read_ahead(
+        self,
+        seed: int,
+        steps: Sequence[int],
+        batch_size: int,
+        seq_len: int,
+        rows: Sequence[int] | None = None,
+    ) -> Generator[Rows, None, None]:
+        """The rows of each of `steps`, read in the background."""
+        if not len(steps):
+            return
+        import grain  # it loads JAX
+
+        batches = grain.MapDataset.source(steps).map(
+            lambda step: self.rows(seed, step, batch_size, seq_len, rows)
+        )
+        options = grain.ReadOptions(num_threads=4 if self.is_remote else 1, prefetch_buffer_size=4)
+        iterator = iter(batches.to_iter_dataset(options))
+        try:
+            yield from iterator
+        finally:
+            iterator.close()
+
+    def validation_rows(self, seq_len: int, max_rows: int) -> Rows:
+        """Always the same rows, from each source by its share as far as it has them. No token repeats."""
+        available = [-(-(len(source.tokens) - 1) // seq_len) for source in self.validation]
+        turns = (
+            zip((np.arange(min(count, max_rows)) + 0.5) / source.weight, itertools.repeat(which))
+            for which, (source, count) in enumerate(zip(self.validation, available, strict=True))
+        )
+        order = [which for _, which in itertools.islice(heapq.merge(*turns), max_rows)]
+        spread = [
+            iter(np.linspace(0, count, order.count(which), endpoint=False).astype(np.int64) * seq_len)
+            for which, count in enumerate(available)
+        ]
+
+        def read(which: int, start: int) -> np.ndarray:
+            return self.validation[which].tokens[start : start + seq_len + 1]
+
+        with ThreadPoolExecutor(_REMOTE_READS_AT_ONCE if self.is_remote else 1) as pool:
+            windows = list(pool.map(read, order, [int(next(spread[which])) for which in order]))
+        return pack(windows, seq_len, end_id=self.end_id, pad_id=self.pad_id)
+
+    def describe(self, tokens_to_train: int) -> str:
+        """A table of the sources, with the passes that a run of that many tokens makes over each."""
+        lines = [f"{'tokens':>15} {'documents':>12} {'mean length':>12} {'share':>7} {'passes':>7}  source"]
+        for name, tokens, documents, share in self.parts:
+            lines.append(
+                f"{len(tokens):>15,} {documents:>12,} {len(tokens) / documents:>12,.0f} {share:>7.1%} "
+                f"{share * tokens_to_train / len(tokens):>7.2f}  {name}"
+            )
+        held_out = sum(len(source.tokens) for source in self.validation)
+        return "\n".join([*lines, f"{held_out:>15,} tokens are kept for validation"])
+
+
+def open_training_data(
+    sources: str,
+    *,
+    root: str | None,
+    validation: str | None,
+    tokenizer: Tokenizer | None,
+    vocab_size: int,
+    may_prepare: bool = True,
+) -> TrainingData:
+    """`sources` and `validation` are `PATH[=WEIGHT],...`. `vocab_size` is for when no tokenizer is found."""
+    training = parse_sources(sources, root, "sources")
+    validating = parse_sources(validation, root, "validation") if validation else []
+    if not may_prepare:
+        refuse_raw_text([*training, *validating], tokenizer, vocab_size)
+    tokenizer = choose_tokenizer(training, validating, tokenizer, vocab_size)
+    vocab_size = tokenizer.vocab_size if tokenizer else vocab_size
+    # Without a tokenizer, the ids of the released vocabulary where they fit.
+    end_id, pad_id = (
+        (tokenizer.end_id, tokenizer.pad_id) if tokenizer else (9, 6) if vocab_size > 9 else (1, 0)
+    )
+
+    def load(source: NamedSource) -> _Opened:
+        if source.location == SYNTHETIC:
+            return _Opened(source, None)
+        assert tokenizer is not None
+        return _Opened(source, prepared_form(source, tokenizer))
+
+    trained_on, given = [load(source) for source in training], [load(source) for source in validating]
+    synthetic = SyntheticTokens(vocab_size, end_id)
+    choose = holdout.all_of if given else holdout.small_part_of
+    held = [choose(data) if data else holdout.Held(synthetic.held_out()) for _, data in given or trained_on]
+
+    parts = []
+    for source, data in trained_on:
+        tokens, documents = holdout.without(data, held) if data else (synthetic, synthetic.documents)
+        if len(tokens) > documents:
+            parts.append(Part(source.name, tokens, documents, source.weight or len(tokens)))
+        else:
+            logger.warning("%s: all of it is validation text, so it is not trained on", source.name)
+    if not parts:
+        raise UserError(f"{sources}: no text is left to train on once the validation text is set aside")
+    shares = _shares([part.share for part in parts])
+    validation_weights = [
+        source.weight or len(data.tokens if data else synthetic) for source, data in given or trained_on
+    ]
+    return TrainingData(
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        end_id=end_id,
+        pad_id=pad_id,
+        parts=[part._replace(share=share) for part, share in zip(parts, shares, strict=True)],
+        validation=[
+            Source(part.tokens, share) for part, share in zip(held, _shares(validation_weights), strict=True)
+        ],
+        fingerprint={"sources": _fingerprint(trained_on), "validation": _fingerprint(given) or "held out"},
+        is_remote=any(data and is_remote(data.folder) for _, data in (*trained_on, *given)),
+    )
+
+
+class _Opened(NamedTuple):
+    source: NamedSource
+    data: Prepared | None  # None: synthetic
+
+
+def _shares(weights: Sequence[float]) -> list[float]:
+    """Rounded, so that the weights 1, 2 and the weights 0.1, 0.2 give the same rows."""
+    return [float(f"{weight / sum(weights):.12g}") for weight in weights]
+
+
+def _fingerprint(opened: Sequence[_Opened]) -> list[dict[str, Any]]:
+    shares = _shares([source.weight or 1 for source, _ in opened])
+    return [
+        {"content": data.content_hash if data else SYNTHETIC, "weight": share if source.weight else "by size"}
+        for (source, data), share in zip(opened, shares, strict=True)
+    ]

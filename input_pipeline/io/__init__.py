@@ -1,0 +1,1 @@
+"""Paths, atomic output and the error type: what every package may use."""

@@ -1,0 +1,114 @@
+"""Finding the files that a user's paths stand for."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.util import find_spec
+
+from etils import epath
+
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.extras import install_line
+from input_pipeline.readers.decoding import PathLike
+
+TEXT_SUFFIXES = (".txt", ".text", ".md")
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv")
+DOCUMENT_SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
+PREPARE_JOB = "prepare-job.json"  # marks a folder as written by `prepare`
+_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
+_CLIENTS = {"gs": "gcsfs", "s3": "s3fs"}
+
+logger = logging.getLogger(__name__)
+
+
+def find_files(
+    paths: PathLike | Iterable[PathLike], suffixes: Sequence[str] | None = DOCUMENT_SUFFIXES
+) -> list[epath.Path]:
+    """The files named, and in sorted order those with one of `suffixes` in the folders named, each once.
+
+    Letter case and a further `.gz` or `.zst` do not matter, and `None` takes every file.
+    """
+    several = paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    found: dict[str, epath.Path] = {}
+    for path in map(as_path, several):
+        if not exists(path):
+            raise UserError(f"{path}: no such file or folder")
+        for file in _files_in_folder(path, suffixes) if path.is_dir() else [path]:
+            found.setdefault(identity(file), file)
+    return list(found.values())
+
+
+def as_path(path: PathLike) -> epath.Path:
+    if not str(path):
+        raise UserError("a path is empty")
+    if is_remote(path):
+        client = _CLIENTS.get(str(path).partition("://")[0])
+        if client is None:
+            raise UserError(f"{path}: only local, gs:// and s3:// paths can be used")
+        if find_spec(client) is None:
+            raise UserError(f"{path}: this needs {client}. Run: {install_line('cloud')}")
+    return epath.Path(path).expanduser()
+
+
+def exists(path: epath.Path) -> bool:
+    """For the first look at a user's path, which is when a store refuses the credentials."""
+    try:
+        return path.exists()
+    except Exception as error:  # each store's client has errors of its own
+        raise UserError(f"{path}: cannot be reached ({error})") from None
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in str(path)
+
+
+def identity(path: epath.Path) -> str:
+    """The same for every way of spelling one file's path."""
+    return str(path) if is_remote(path) else os.path.realpath(path)
+
+
+def format_suffix(path: PathLike) -> str:
+    """`.jsonl` for `News.JSONL.gz`."""
+    name = epath.Path(str(path).lower())
+    return (name.with_suffix("") if name.suffix in _COMPRESSED_SUFFIXES else name).suffix
+
+
+def _files_in_folder(folder: epath.Path, suffixes: Sequence[str] | None) -> list[epath.Path]:
+    for kept in (folder, folder.parent):
+        if kept.name == "kept" and (kept.parent / ".unfinished").exists():
+            raise _unfinished(kept.parent)
+    files: list[epath.Path] = []
+    others: list[epath.Path] = []
+    for file in _walk(folder, ancestors=frozenset()):
+        wanted = suffixes is None or format_suffix(file) in suffixes
+        (files if wanted or file.name.lower().endswith(tuple(suffixes or ())) else others).append(file)
+    if not files:
+        raise UserError(f"{folder}: the folder holds no {', '.join(suffixes or ['readable'])} file")
+    if others:
+        logger.warning("%s: passing over %d files of other kinds, such as %s", folder, len(others), others[0])
+    return files
+
+
+def _walk(folder: epath.Path, ancestors: frozenset[str]) -> Iterator[epath.Path]:
+    if (here := identity(folder)) in ancestors:  # a link back up
+        return
+    children = {child.name: child for child in folder.iterdir()}
+    if {"kept", "report.json"} <= children.keys():
+        children = {"kept": children["kept"]}
+    elif ".unfinished" in children or {"kept", "dropped"} <= children.keys():
+        raise _unfinished(folder)
+    elif PREPARE_JOB in children:
+        logger.warning("%s: passing over prepared data; to train on it, name it as a source", folder)
+        return
+    for name in sorted(children):
+        if name.startswith(".") or name == "__MACOSX":
+            continue
+        if children[name].is_dir():
+            yield from _walk(children[name], ancestors | {here})
+        else:
+            yield children[name]
+
+
+def _unfinished(corpus: epath.Path) -> UserError:
+    return UserError(f"{corpus} is an unfinished corpus; run the corpus command again to finish it")

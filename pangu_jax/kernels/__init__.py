@@ -1,0 +1,1 @@
+"""Every fast path, behind one chooser."""

@@ -1,0 +1,1 @@
+"""Weights in fewer bits: rounding, and the stored codes."""

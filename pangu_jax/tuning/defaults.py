@@ -1,0 +1,64 @@
+"""From what `tune` was asked for to a config. Nothing here loads JAX."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from input_pipeline.io.errors import UserError
+from input_pipeline.readers.decoding import PathLike
+from pangu_jax.config import Config
+from pangu_jax.config.files import checked
+from pangu_jax.storage.model_folder import open_model
+from pangu_jax.storage.run_folder import RunFolder
+
+RATE_TIMES_WIDTH = 0.1  # a wider model needs a lower rate: 1e-4 for 350M, and 4e-5 for 2.6B
+WITH_REPLAY = 1 / 4  # of that rate; a few replayed rows a step cannot mend what larger steps break
+PROMPT_RATE = 0.02
+
+
+def tuning_config(
+    workdir: PathLike,
+    *,
+    model: PathLike | None,
+    inputs: PathLike | Sequence[PathLike],
+    method: str | None,
+    replay: PathLike | Sequence[PathLike],
+    recipe: Config | None,
+    overrides: Mapping[str, Any],
+) -> Config:
+    """The arguments and `overrides` are laid over `recipe`, or the run's own, or defaults for the model."""
+    given = {
+        "train.init_from": None if model is None else str(model),
+        "tune.inputs": _listed(inputs),
+        "tune.replay_from": _listed(replay),
+        "tune.method": method,
+    }
+    values = {name: value for name, value in given.items() if value is not None} | dict(overrides)
+    if misplaced := {"data.sources", "data.root"} & values.keys():
+        raise UserError(f"{min(misplaced)} is for `train`; `tune` takes --input, and --replay for text")
+    if recipe is None and (run := RunFolder(workdir)).exists() and run.checkpoints.steps():
+        recipe = run.recipe_to_resume()
+    config = checked(recipe or Config(), values)
+    if not config.train.init_from or not config.tune.inputs:
+        raise UserError("pass --model=DIR and --input=PATH, or the --workdir of a tuning run to resume it")
+    values["tune.method"] = config.tune.method or "full"
+    return checked(recipe or Config(), values if recipe else _defaults(config) | values)
+
+
+def _listed(paths: PathLike | Sequence[PathLike]) -> list[str] | None:
+    return [str(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)] or None
+
+
+def _defaults(config: Config) -> dict[str, Any]:
+    shape = open_model(config.train.init_from or "").config
+    rate = PROMPT_RATE if config.tune.method == "prompt" else RATE_TIMES_WIDTH / shape.hidden_size
+    rate *= WITH_REPLAY if config.tune.replay_from else 1
+    return {
+        "model.dropout": shape.dropout,
+        "model.attention_dropout": shape.attention_dropout,
+        "train.batch_size": 8,
+        "train.passes": 3.0,
+        "train.eval_rows": 128,
+        "optimizer.learning_rate": float(f"{rate:.2g}"),
+        "optimizer.weight_decay": 0.01,
+    }

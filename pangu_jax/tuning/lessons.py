@@ -1,0 +1,94 @@
+"""From a task's items, or a user's pairs, to examples that fit the model."""
+
+import hashlib
+import itertools
+import random
+from collections import Counter
+from collections.abc import Sequence, Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from input_pipeline.dataset.examples import Example
+from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import find_files
+from input_pipeline.readers.pairs import read_pairs
+from input_pipeline.tokenizer.tokenizer import Tokenizer
+from pangu_jax.evaluation.item import Item
+from pangu_jax.evaluation.methods import Cloze
+from pangu_jax.evaluation.prompts import fill, fitted
+from pangu_jax.evaluation.task import Task
+from pangu_jax.evaluation.wordings import worded
+from pangu_jax.tuning.inputs import TaskItems
+
+MOST_HELD_OUT = 1000  # examples of one lesson
+PAIRS_TO_SPARE = 200  # from this many on, a twentieth is held out
+TOO_LONG, CUT, SCORED = (
+    "too long, and left out",
+    "had their passage cut to fit",
+    "left out, as `eval` scores their passage",
+)
+
+
+class Lesson(NamedTuple):
+    """One task, or one input's pairs."""
+
+    name: str
+    examples: list[Example]
+    held_out: list[Example]
+    notes: Counter[str]  # how many examples met which fate
+
+
+def task_lesson(items: TaskItems, scored_marks: Set[str], tokenizer: Tokenizer, room: int) -> Lesson:
+    """`scored_marks` are those of every task's scored items, since data sets borrow each other's passages."""
+    allowed = [item for item in items.train if item.marks.isdisjoint(scored_marks)]
+    examples, notes = _examples_of(items.task, allowed, tokenizer, room)
+    notes[SCORED] = len(items.train) - len(allowed)
+    sample = random.Random(0).sample(items.scored, min(len(items.scored), MOST_HELD_OUT))
+    return Lesson(items.task.name, examples, _examples_of(items.task, sample, tokenizer, room)[0], +notes)
+
+
+def pairs_lesson(path: str, tokenizer: Tokenizer, room: int) -> Lesson:
+    pairs = [pair for file in find_files(path) for pair in read_pairs(file)]
+    fitting = [example for example in _encoded(pairs, tokenizer) if example.length <= room]
+    prompts = sorted({_key(example) for example in fitting})  # copies of a prompt stay on one side
+    held = set(prompts[: min(len(prompts) // 20, MOST_HELD_OUT)] if len(prompts) >= PAIRS_TO_SPARE else ())
+    held_out = sorted((example for example in fitting if _key(example) in held), key=_key)
+    examples = [example for example in fitting if _key(example) not in held]
+    return Lesson(path, examples, held_out, +Counter({TOO_LONG: len(pairs) - len(fitting)}))
+
+
+def _examples_of(
+    task: Task, items: Sequence[Item], tokenizer: Tokenizer, room: int
+) -> tuple[list[Example], Counter[str]]:
+    """The items take the task's wordings in turn."""
+    # To fit an item, `Cloze` puts its gold answer after the prompt, which is just what is trained on.
+    wordings = [replace(each, method=Cloze()) for each in worded(task, "tuning")]
+    asked = list(zip(itertools.cycle(wordings), items))
+    pairs = [(fill(each.template, item.slots, split_at="answer")[0], item.answers[0]) for each, item in asked]
+    examples, notes = [], Counter[str]()
+    for (each, item), example in zip(asked, _encoded(pairs, tokenizer), strict=True):
+        if example.length > room:
+            ((prompt, answer),), _ = fitted(each, item, tokenizer, room)
+            example = Example(prompt.ids, answer.ids)
+            # An answer that was in the passage and is no longer would teach the model to make things up.
+            is_lost = answer.text in item.fields.get("passage", "") and answer.text not in prompt.text
+            if example.length > room or (is_lost and not item.choices):
+                notes[TOO_LONG] += 1
+                continue
+            notes[CUT] += 1
+        examples.append(example)
+    return examples, notes
+
+
+def _encoded(pairs: Sequence[tuple[str, str]], tokenizer: Tokenizer) -> list[Example]:
+    """Apart, so that the prompt has the tokens that it will have when it is asked alone."""
+    ids = tokenizer.encode_batch([text for pair in pairs for text in pair])
+    if blank := next(
+        (pair[0] for pair, prompt in zip(pairs, ids[::2], strict=True) if not len(prompt)), None
+    ):
+        raise UserError(f"the model's vocabulary has no token for the prompt {blank!r:.40}")
+    return list(map(Example, ids[::2], ids[1::2]))
+
+
+def _key(example: Example) -> bytes:
+    return hashlib.blake2b(example.prompt.astype("<i4").tobytes(), digest_size=8).digest()

@@ -1,0 +1,84 @@
+"""What a tuning run gained and what it forgot: the loss on held-out answers and text, before and after."""
+
+import json
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from input_pipeline.io.storage import write_whole
+from pangu_jax.columns import aligned
+from pangu_jax.model.prompt_vectors import VECTORS
+from pangu_jax.storage.manifest import FORMAT_VERSION
+from pangu_jax.storage.prompt_file import LearnedPrompt, write_prompt
+from pangu_jax.storage.run_folder import RunFolder, RunRecord
+from pangu_jax.training.loop import validation_loss
+from pangu_jax.training.step import Trainer, TrainState
+from pangu_jax.tuning.mixture import TuningData
+
+
+class Report:
+    """Every host makes the same calls, and the first one writes."""
+
+    def __init__(self, run: RunFolder, record: RunRecord, data: TuningData, trainer: Trainer) -> None:
+        self._run, self._base, self._probes, self._trainer = run, record.frozen_base, data.probes, trainer
+        self.step, sources = _read(run)
+        self._before = [each["loss_before"] for each in sources]
+
+    def begin(self, state: TrainState) -> None:
+        self._before = [validation_loss(self._trainer, state, probe.plain_rows) for probe in self._probes]
+        self._write(0, [None] * len(self._probes))
+
+    def finish(self, step: int, state: TrainState) -> None:
+        """Once `step` is saved. The report goes last, so it shows that the prompt's file is up to date."""
+        after = [validation_loss(self._trainer, state, probe.rows) for probe in self._probes]
+        if self._base and jax.process_index() == 0:
+            vectors = np.asarray(self._run.checkpoints.open(step).tensor(f"weights.{VECTORS}"))
+            write_prompt(self._run.prompt_file, LearnedPrompt(vectors, self._base))
+        self._write(step, after)
+
+    def _write(self, step: int, after: list[Any]) -> None:
+        before = self._before if len(self._before) == len(after) else [None] * len(after)  # the file was lost
+        sources = [
+            {
+                "name": probe.name,
+                "role": probe.role,
+                "held_out": probe.is_held_out,
+                "scored_tokens": int(probe.rows.weights.sum()),
+                "examples": probe.notes,
+                "loss_before": old,
+                "loss_after": new,
+            }
+            for probe, old, new in zip(self._probes, before, after, strict=True)
+        ]
+        if jax.process_index() == 0:
+            report = {"format_version": FORMAT_VERSION, "step": step, "sources": sources}
+            write_whole(self._run.report, json.dumps(report, indent=1, ensure_ascii=False).encode())
+
+
+def format_report(run: RunFolder) -> str:
+    step, sources = _read(run)
+    rows = [["source", "role", "tokens", "perplexity before", f"at step {step:,}", "change"]]
+    for each in sources:
+        before, after = (
+            None if x is None else math.exp(min(x, 50)) for x in (each["loss_before"], each["loss_after"])
+        )
+        figures = [f"{x:,.2f}" if x else "-" for x in (before, after)]
+        change = f"{after / before - 1:+.1%}" if before and after else "-"
+        role = each["role"] + ("" if each["held_out"] else "*")
+        rows.append([each["name"], role, f"{each['scored_tokens']:,}", *figures, change])
+    legend = "Perplexity is of held-out answers and text: a fall is a gain, and a rise is forgetting."
+    if not all(each["held_out"] for each in sources):
+        legend += "\n* Too few examples to hold any out, so these were trained on."
+    return "\n".join([*aligned(rows, names=2), "", legend])
+
+
+def _read(run: RunFolder) -> tuple[int, list[dict[str, Any]]]:
+    """A report that is missing or damaged is written again, and is no reason to stop a run."""
+    names = "name", "role", "held_out", "scored_tokens", "loss_before", "loss_after"
+    try:
+        report = json.loads(run.report.read_bytes())
+        return int(report["step"]), [{name: each[name] for name in names} for each in report["sources"]]
+    except (ValueError, KeyError, TypeError, FileNotFoundError):
+        return 0, []

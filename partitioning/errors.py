@@ -1,2 +1,0 @@
-class PlanError(Exception):
-    """A parallel plan that cannot work. The message names the field and values that would."""
