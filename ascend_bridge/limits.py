@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.runner.plan import ASCEND_910, ASCEND_910B, Parallel, Recipe, RunPlan
 from ascend_bridge.runner.shape import ModelShape
 from ascend_bridge.tensors import listed
+from input_pipeline.io.errors import UserError
 
 FASTEST_DTYPE = {ASCEND_910: "float16", ASCEND_910B: "bfloat16"}
 
@@ -13,9 +13,9 @@ FASTEST_DTYPE = {ASCEND_910: "float16", ASCEND_910B: "bfloat16"}
 def checked_plan(hardware: str, model: ModelShape, parallel: Parallel, recipe: Recipe) -> RunPlan:
     """`parallel` must already divide the model and the batch."""
     if hardware == ASCEND_910 and recipe.dtype == "bfloat16":
-        raise BridgeError("the first Ascend 910 has no bfloat16; pass --config.train.dtype=float16")
+        raise UserError("the first Ascend 910 has no bfloat16; pass --config.train.dtype=float16")
     if parallel.microbatches < parallel.pipeline:
-        raise BridgeError(
+        raise UserError(
             f"MindSpore's pipeline needs a microbatch for each stage, but parallel.microbatches="
             f"{parallel.microbatches} is less than parallel.pipeline={parallel.pipeline}"
         )

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.runner.shape import LINEARS, NORMS, ModelShape
 from ascend_bridge.tensors import LazyTensor, require_names, require_shapes
+from input_pipeline.io.errors import UserError
 
 PUBLISHED_HEADS = {(32, 2560): 32, (40, 5120): 40, (64, 16384): 128}  # by layers and hidden size
 FLOATS = ("float32", "float16", "bfloat16")
@@ -76,7 +76,7 @@ class Naming:
         require_names(tensors, names.values(), source)
         for name, tensor in tensors.items():
             if not tensor.shape or tensor.dtype.name not in FLOATS:
-                raise BridgeError(f"{source}: {name} is {tensor.dtype}{list(tensor.shape)}, not a weight")
+                raise UserError(f"{source}: {name} is {tensor.dtype}{list(tensor.shape)}, not a weight")
         (vocab_size, *_), (seq_len, *_), (hidden_size, *_), (ffn_size, *_) = (
             tensors[names[name]].shape
             for name in ("word_embedding", "position_embedding", "final_norm.scale", "layers.0.ffn_up.bias")
@@ -103,16 +103,16 @@ def _head_count(num_layers: int, hidden_size: int, flag: int | None, stored: int
     model = f"{num_layers} layers of width {hidden_size}"
     known = stored or PUBLISHED_HEADS.get((num_layers, hidden_size))
     if stored is not None and type(stored) is not int:
-        raise BridgeError(f"the checkpoint's head count, {stored!r}, must be written as a whole number")
+        raise UserError(f"the checkpoint's head count, {stored!r}, must be written as a whole number")
     if known and flag not in (None, known):
         origin = "the checkpoint says that it" if stored else f"the published model with {model}"
-        raise BridgeError(f"--num_heads={flag} is wrong: {origin} has {known} heads. Leave the flag out")
+        raise UserError(f"--num_heads={flag} is wrong: {origin} has {known} heads. Leave the flag out")
     heads = known or flag
     if heads is None:
-        raise BridgeError(
+        raise UserError(
             f"the weights do not hold the head count, and {model} is no published shape; pass --num_heads=N"
         )
     if heads < 1 or hidden_size % heads:
         given = "the checkpoint's head count " if stored else "--num_heads="
-        raise BridgeError(f"{given}{heads!r} does not divide the hidden size, {hidden_size}")
+        raise UserError(f"{given}{heads!r} does not divide the hidden size, {hidden_size}")
     return heads

@@ -10,11 +10,11 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.runner.layout import Layout, Shape
 from ascend_bridge.strategy import Placement, Strategy
 from ascend_bridge.tensor_files import SUFFIXES, SafetensorsWriter, TensorFile
 from ascend_bridge.tensors import LazyTensor, listed, require_names
+from input_pipeline.io.errors import UserError
 
 
 def scatter(tensors: Mapping[str, LazyTensor], strategy: Strategy, path_of: Callable[[int], Path]) -> None:
@@ -40,7 +40,7 @@ def gather(folder: epath.Path, strategy: Strategy) -> dict[str, LazyTensor]:
     files = list(map(TensorFile, tqdm(paths, "checking ranks", unit=" files", disable=None, leave=False)))
     held = set().union(*(file.entries for file in files))
     if unplaced := sorted(name for name in held - strategy.keys() if not _is_scalar(name, files)):
-        raise BridgeError(f"the strategy file has no layout for {listed(unplaced)}, found in {folder}")
+        raise UserError(f"the strategy file has no layout for {listed(unplaced)}, found in {folder}")
     placed = {name: placement for name, placement in strategy.items() if name in held}
     for ranks in {placement.ranks for placement in placed.values()}:
         due = {name for name, placement in placed.items() if placement.ranks == ranks}
@@ -59,16 +59,16 @@ def find_rank_files(folder: epath.Path) -> dict[int, epath.Path]:
             found[int(match[1])].append(path)
     for rank, paths in found.items():
         if len(paths) > 1:
-            raise BridgeError(f"rank {rank} has several weight files ({listed(paths)}); keep one of them")
+            raise UserError(f"rank {rank} has several weight files ({listed(paths)}); keep one of them")
     return {rank: paths[0] for rank, paths in found.items() if paths}
 
 
 def _rank_paths(folder: epath.Path, count: int) -> list[epath.Path]:
     found = find_rank_files(folder)
     if missing := [f"rank {rank}" for rank in range(count) if rank not in found]:
-        raise BridgeError(f"{folder} has no file for {listed(missing)}; the strategy has {count} ranks")
+        raise UserError(f"{folder} has no file for {listed(missing)}; the strategy has {count} ranks")
     if extra := [path for rank, path in sorted(found.items()) if rank >= count]:
-        raise BridgeError(f"the strategy has {count} ranks, so it does not describe {listed(extra)}")
+        raise UserError(f"the strategy has {count} ranks, so it does not describe {listed(extra)}")
     return [found[rank] for rank in range(count)]
 
 
@@ -83,12 +83,12 @@ def _joined(name: str, placement: Placement, files: Sequence[TensorFile]) -> Laz
     for file in holders:
         entry = file.entries[name]
         if entry.shape != piece.shape or entry.dtype != piece.dtype:
-            raise BridgeError(
+            raise UserError(
                 f"{name} is {entry.dtype}{list(entry.shape)} in {file.path}, "
                 f"but {piece.dtype}{list(piece.shape)} in {holders[0].path}"
             )
     if len(piece.shape) != len(layout.tensor_map):
-        raise BridgeError(f"{name} has shape {list(piece.shape)} in {holders[0].path}, unlike its layout")
+        raise UserError(f"{name} has shape {list(piece.shape)} in {holders[0].path}, unlike its layout")
     shape = tuple(size * cut for size, cut in zip(piece.shape, layout.cuts, strict=True))
     return LazyTensor(shape, piece.dtype, partial(_read_whole, name, shape, layout, holders))
 

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 import numpy as np
 from etils import epath
 
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.naming import Naming, Weights
 from ascend_bridge.ranks import find_rank_files, gather
 from ascend_bridge.strategy import read_strategy
 from ascend_bridge.tensor_files import TensorFile
 from ascend_bridge.tensors import LazyTensor, listed, require_names
+from input_pipeline.io.errors import UserError
 
 BEFORE_QUERY = Naming(
     tables={
@@ -55,7 +55,7 @@ def read_2021(source: epath.Path, strategy: epath.Path | None, num_heads: int | 
     if source.is_dir():
         tensors = _from_ranks(source, strategy)
     elif strategy is not None:
-        raise BridgeError(f"--strategy describes rank files, so --source must be their folder, not {source}")
+        raise UserError(f"--strategy describes rank files, so --source must be their folder, not {source}")
     else:
         tensors = _weights_only(TensorFile(source).tensors())
     after_query = set(AFTER_QUERY.tables.values()) - set(BEFORE_QUERY.tables.values())
@@ -66,7 +66,7 @@ def read_2021(source: epath.Path, strategy: epath.Path | None, num_heads: int | 
 
 def _from_ranks(folder: epath.Path, strategy_path: epath.Path | None) -> dict[str, LazyTensor]:
     if not find_rank_files(folder):
-        raise BridgeError(
+        raise UserError(
             f"{folder} holds no rank files (filerted_N.ckpt or rank_N/); for a single .ckpt, pass the file"
         )
     strategy_path = strategy_path or _strategy_beside(folder)
@@ -77,10 +77,10 @@ def _from_ranks(folder: epath.Path, strategy_path: epath.Path | None) -> dict[st
         if path := next((place for place in places if place.exists()), None):
             table = _npy_table(path)
             if name in tensors and not np.array_equal(tensors[name].read(), table.read()):
-                raise BridgeError(f"{path} differs from {name} in the rank files; move it away to use theirs")
+                raise UserError(f"{path} differs from {name} in the rank files; move it away to use theirs")
             tensors[name] = table
         elif name in strategy and name not in tensors:
-            raise BridgeError(f"{folder} lacks {file_name}, and its rank files do not hold {name}")
+            raise UserError(f"{folder} lacks {file_name}, and its rank files do not hold {name}")
     # A whole missing block would otherwise pass for a shallower model.
     require_names(tensors.keys() & strategy.keys(), filter(_is_backbone, strategy), folder)
     return tensors
@@ -94,7 +94,7 @@ def _strategy_beside(folder: epath.Path) -> epath.Path:
     found = sorted(folder.glob("*strategy*"))
     if len(found) != 1:
         there = f"several ({listed(path.name for path in found)})" if found else "none"
-        raise BridgeError(
+        raise UserError(
             f"rank files need their strategy file, and {folder} has {there}; pass --strategy=FILE"
         )
     return found[0]
@@ -122,7 +122,7 @@ def _npy_table(path: epath.Path) -> LazyTensor:
             if file.tell() + math.prod(shape) * dtype.itemsize > path.stat().length:
                 raise ValueError(f"it does not hold all of {list(shape)}")
     except (ValueError, EOFError) as error:
-        raise BridgeError(f"{path} is truncated or not a NumPy array ({error})") from None
+        raise UserError(f"{path} is truncated or not a NumPy array ({error})") from None
 
     def read() -> np.ndarray:
         with path.open("rb") as file:

@@ -8,8 +8,8 @@ from operator import index
 from etils import epath
 
 from ascend_bridge import wire
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.runner.layout import WHOLE, Layout, Shape
+from input_pipeline.io.errors import UserError
 
 MAX_FILE_BYTES = 64 << 20
 
@@ -40,7 +40,7 @@ def read_strategy(path: epath.Path) -> dict[str, Placement]:
             # A tied table may be listed in two stages; either copy serves.
             strategy.setdefault(name, placement)
     if not strategy:
-        raise BridgeError(f"{path} is not a MindSpore strategy file: it lists no parameter layout")
+        raise UserError(f"{path} is not a MindSpore strategy file: it lists no parameter layout")
     return strategy
 
 
@@ -65,7 +65,7 @@ def stage_file(stage: int, layouts: Mapping[str, Layout]) -> bytes:
 
 def _read_file(file: epath.Path) -> Iterator[tuple[str, Placement]]:
     if file.stat().length > MAX_FILE_BYTES:
-        raise BridgeError(f"{file} is not a MindSpore strategy file: it is over {MAX_FILE_BYTES >> 20} MiB")
+        raise UserError(f"{file} is not a MindSpore strategy file: it is over {MAX_FILE_BYTES >> 20} MiB")
     try:
         parse = _parse_json if file.suffix.lower() == ".json" else _parse_protobuf
         file_stage, layouts = parse(file.read_bytes())
@@ -75,7 +75,7 @@ def _read_file(file: epath.Path) -> Iterator[tuple[str, Placement]]:
             stage, _, name = name.rpartition("-")  # merged files put the stage in front
             yield name, Placement(int(stage) if stage else file_stage, layout)
     except (ValueError, IndexError, KeyError, TypeError, AttributeError) as error:
-        raise BridgeError(f"{file} is truncated or not a MindSpore strategy file ({error})") from None
+        raise UserError(f"{file} is truncated or not a MindSpore strategy file ({error})") from None
 
 
 def _parse_json(data: bytes) -> tuple[int, dict[str, Layout]]:

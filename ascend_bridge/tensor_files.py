@@ -15,9 +15,9 @@ import numpy as np
 from etils import epath
 
 from ascend_bridge import wire
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.runner.layout import Shape
 from ascend_bridge.tensors import LazyTensor
+from input_pipeline.io.errors import UserError
 
 SUFFIXES = (".ckpt", ".safetensors")
 TYPES = (  # in a .ckpt, in safetensors, in NumPy
@@ -63,10 +63,10 @@ class TensorFile:
                 self.entries = (_index_safetensors if is_safetensors else _index_ckpt)(file, size)
         except (ValueError, IndexError, KeyError, TypeError, AttributeError, struct.error) as error:
             kind = "safetensors file" if is_safetensors else "MindSpore checkpoint"
-            raise BridgeError(f"{path} is truncated, damaged or not a {kind} ({error})") from None
+            raise UserError(f"{path} is truncated, damaged or not a {kind} ({error})") from None
         for name, entry in self.entries.items():
             if not entry.is_whole or sum(entry.spans[-1]) > size:
-                raise BridgeError(f"{path} is truncated or damaged: it does not hold all of {name}")
+                raise UserError(f"{path} is truncated or damaged: it does not hold all of {name}")
 
     def tensors(self) -> dict[str, LazyTensor]:
         return {
@@ -89,7 +89,7 @@ class TensorFile:
                 file.seek(offset)
                 while length:  # one call reads at most 2 GiB
                     if not (count := file.readinto(rest[:length])):
-                        raise BridgeError(f"{self.path} is truncated: it does not hold all of {name}")
+                        raise UserError(f"{self.path} is truncated: it does not hold all of {name}")
                     rest, length = rest[count:], length - count
 
 
@@ -113,9 +113,7 @@ class SafetensorsWriter:
 
     def append(self, name: str, array: np.ndarray) -> None:
         if (awaited := next(self._awaited)) != (name, (array.shape, array.dtype)):
-            raise BridgeError(
-                f"{name} is {array.dtype}{list(array.shape)}, but {self._path} awaits {awaited}"
-            )
+            raise UserError(f"{name} is {array.dtype}{list(array.shape)}, but {self._path} awaits {awaited}")
         with self._path.open("ab") as file:
             file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.runner.layout import Shape
+from input_pipeline.io.errors import UserError
 
 NAMES_SHOWN = 5
 TRANSPOSE_ROWS = 64
@@ -50,14 +50,14 @@ def require_names(found: Iterable[str], expected: Iterable[str], source: object)
     if found - expected:
         faults.append(f"holds {listed(sorted(found - expected))}, which the model has no place for")
     if faults:
-        raise BridgeError(f"{source} {'; and '.join(faults)}")
+        raise UserError(f"{source} {'; and '.join(faults)}")
 
 
 def require_shapes(tensors: Mapping[str, LazyTensor], shapes: Mapping[str, Shape], source: object) -> None:
     require_names(tensors, shapes, source)
     for name, shape in shapes.items():
         if tensors[name].shape != shape:
-            raise BridgeError(
+            raise UserError(
                 f"{source}: {name} has shape {list(tensors[name].shape)}, where {list(shape)} is expected"
             )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import folder
 from .cluster import join
-from .errors import BridgeError
+from .errors import RunnerError
 from .loop import train
 from .plan import RunPlan
 from .self_check import require_tested_version, self_check
@@ -43,5 +43,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (BridgeError, OSError) as error:
+    except (RunnerError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -7,7 +7,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import communication, ops
 
-from .errors import BridgeError
+from .errors import RunnerError
 from .plan import RunPlan
 
 
@@ -33,17 +33,17 @@ def join(plan: RunPlan, device: str) -> Cluster:
     if device == "CPU" and (
         parallel.splits_weights or plan.recipe.dtype == "bfloat16" or plan.fused_attention
     ):
-        raise BridgeError(
+        raise RunnerError(
             "on a CPU, MindSpore runs only data parallelism, without bfloat16 or fused attention"
         )
     try:
         ms.set_device(device)
     except RuntimeError as error:
-        raise BridgeError(f"MindSpore cannot use {device} here: {str(error).splitlines()[0]}") from None
+        raise RunnerError(f"MindSpore cannot use {device} here: {str(error).splitlines()[0]}") from None
     ms.set_context(mode=ms.GRAPH_MODE)
     started = int(os.environ.get("MS_WORKER_NUM") or os.environ.get("RANK_SIZE") or 1)
     if started != parallel.chips:
-        raise BridgeError(f"the plan has {parallel.chips} ranks, but {started} started; use launch.sh")
+        raise RunnerError(f"the plan has {parallel.chips} ranks, but {started} started; use launch.sh")
     if parallel.chips == 1:
         return Cluster(0, 1)
     communication.init()

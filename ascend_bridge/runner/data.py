@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from . import folder
-from .errors import BridgeError
+from .errors import RunnerError
 from .plan import RunPlan
 from .rows import Rows, Source, Tokens, training_rows
 from .synthetic import SyntheticTokens
@@ -45,7 +45,7 @@ class Data:
         try:
             return np.load(self.export / file, mmap_mode="r")
         except (ValueError, EOFError):
-            raise BridgeError(f"{self.export / file} is truncated; copy the export again") from None
+            raise RunnerError(f"{self.export / file} is truncated; copy the export again") from None
 
 
 def read_rows(path: Path) -> Rows:

@@ -1,2 +1,2 @@
-class BridgeError(Exception):
-    """A file or plan that cannot cross the bridge. The message names it and the cause."""
+class RunnerError(Exception):
+    """The runner's `UserError`. It needs its own, since it runs without our other packages."""

@@ -8,7 +8,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import BridgeError
+from .errors import RunnerError
 from .records import from_json
 
 PLAN = "run_plan.json"
@@ -57,7 +57,7 @@ class Checkpoints:
         try:
             return from_json(Progress, json.loads((self.path_of(step) / PROGRESS).read_bytes()))
         except (ValueError, TypeError) as error:
-            raise BridgeError(f"{self.path_of(step) / PROGRESS} is damaged ({error})") from None
+            raise RunnerError(f"{self.path_of(step) / PROGRESS} is damaged ({error})") from None
 
     def commit(self, progress: Progress) -> None:
         write_whole(self.path_of(progress.step) / PROGRESS, json.dumps(dataclasses.asdict(progress)))

@@ -13,7 +13,7 @@ import numpy as np
 
 from . import folder
 from .data import Data, dropout_keys
-from .errors import BridgeError
+from .errors import RunnerError
 from .initial import initial_piece
 from .trainer import Trainer
 
@@ -46,7 +46,7 @@ def train(export: Path, trainer: Trainer, stop_at: int | None) -> None:
             time.monotonic() - saved_at > recipe.checkpoint_minutes * 60,
         )
         if diverged:
-            raise BridgeError(
+            raise RunnerError(
                 f"the loss or its gradient is not finite at step {step}, so the run stopped unsaved. "
                 f"To pass over that batch, add {step} to skip_steps in {folder.PLAN} and launch again"
             )
@@ -65,7 +65,7 @@ def _start_or_resume(trainer: Trainer, checkpoints: folder.Checkpoints) -> None:
     elif trainer.plan.starts_fresh:
         trainer.start(partial(initial_piece, trainer.plan))
     else:
-        raise BridgeError(
+        raise RunnerError(
             f"{checkpoints.export} has lost the checkpoint that it was exported with; copy it again"
         )
 

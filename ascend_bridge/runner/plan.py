@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import BridgeError
+from .errors import RunnerError
 from .layout import ALL_REPLICAS, WHOLE, Layout, Shape
 from .records import from_json
 from .shape import ONTO_RESIDUAL, ModelShape
@@ -98,7 +98,7 @@ class RunPlan:
         try:
             stored = json.loads(path.read_bytes())
             if (version := from_json(int, stored.pop("format_version"), "format_version")) > FORMAT_VERSION:
-                raise BridgeError(f"{path} has format version {version}; upgrade pangu-jax to read it")
+                raise RunnerError(f"{path} has format version {version}; upgrade pangu-jax to read it")
             plan = from_json(cls, stored)
             sizes = vars(plan.model) | vars(plan.parallel)
             if zeros := [name for name, size in sizes.items() if type(size) is int and not size]:
@@ -108,7 +108,7 @@ class RunPlan:
                     raise ValueError(f"{name} must be one of {', '.join(words)}")
             return plan
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BridgeError(f"{path} is damaged ({error})") from None
+            raise RunnerError(f"{path} is damaged ({error})") from None
 
     @property
     def vocabulary_split(self) -> int:

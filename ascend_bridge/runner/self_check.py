@@ -11,7 +11,7 @@ import numpy as np
 
 from . import folder
 from .data import dropout_keys, read_rows
-from .errors import BridgeError
+from .errors import RunnerError
 from .rows import Rows
 from .trainer import Result, Trainer
 
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 def require_tested_version() -> None:
     if ms.__version__ not in TESTED_VERSIONS:
-        raise BridgeError(
+        raise RunnerError(
             f"MindSpore {ms.__version__} is untested; install {' or '.join(TESTED_VERSIONS)}, "
             "or pass --untested_version to rely on the self-check alone"
         )
@@ -49,7 +49,7 @@ def self_check(place: Path, trainer: Trainer) -> None:
         trainer.restore(checkpoints, step)
     faults += _dropout_faults(trainer, rows)
     if trainer.cluster.anyone(trainer.cluster.reports and bool(faults)) == [True]:
-        raise BridgeError(
+        raise RunnerError(
             f"self-check failed: {faults[0] if trainer.cluster.reports else 'see the last rank'}"
         )
     if trainer.cluster.reports:

@@ -11,7 +11,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from .cluster import Cluster
-from .errors import BridgeError
+from .errors import RunnerError
 from .folder import Checkpoints, Progress
 from .layout import Shape
 from .plan import RunPlan
@@ -57,10 +57,10 @@ class Trainer:
         try:
             with safe_open(path, "numpy") as file:
                 if odd := sorted(set(file.keys()) ^ set(names)):
-                    raise BridgeError(f"{path} {'lacks' if odd[0] in names else 'should not hold'} {odd[0]}")
+                    raise RunnerError(f"{path} {'lacks' if odd[0] in names else 'should not hold'} {odd[0]}")
                 self._fill((name, file.get_tensor(name)) for name in names)
         except (SafetensorError, FileNotFoundError) as error:
-            raise BridgeError(f"{path} is missing or truncated ({error})") from None
+            raise RunnerError(f"{path} is missing or truncated ({error})") from None
 
     def save(self, checkpoints: Checkpoints) -> None:
         """Every rank calls this."""
@@ -78,7 +78,7 @@ class Trainer:
             checkpoints.commit(self.progress)
             checkpoints.prune(self.plan.recipe.keep_checkpoints)
         if self.cluster.anyone(is_whole) != [True]:
-            raise BridgeError(f"{checkpoints.export} must be on a file system that all hosts share")
+            raise RunnerError(f"{checkpoints.export} must be on a file system that all hosts share")
 
     def update(self, rows: Rows, keys: np.ndarray | None, learning_rate: float) -> Result:
         """An overflow leaves weights and moments as they are. In float16 it also halves the loss scale."""
@@ -116,7 +116,7 @@ class Trainer:
         for name, piece in pieces:
             parameter = self.state[name]
             if piece.shape != parameter.shape:
-                raise BridgeError(
+                raise RunnerError(
                     f"on rank {self.cluster.rank}, {name} has shape {list(piece.shape)}, but MindSpore "
                     f"compiled it as {list(parameter.shape)}; a run changes its plan by import and export"
                 )

@@ -18,7 +18,6 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
 
-from ascend_bridge.errors import BridgeError
 from input_pipeline.io.errors import UserError
 from pangu_jax.huge_pages import restart_with_huge_pages
 
@@ -51,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # The reader has what it wanted (`| head`); keep Python from flushing into the closed pipe at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (UserError, BridgeError) as error:
+    except UserError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
         sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")

@@ -7,12 +7,12 @@ import pytest
 from etils import epath
 
 from ascend_bridge import export
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.ranks import gather
 from ascend_bridge.runner.folder import Progress
 from ascend_bridge.runner.layout import Layout
 from ascend_bridge.strategy import read_strategy
 from ascend_bridge.tensor_files import TensorFile
+from input_pipeline.io.errors import UserError
 from tests.ascend_bridge import environment
 from tests.ascend_bridge.runs import assert_identical, in_memory, plan_of, random_state
 from tests.models import small_config
@@ -75,7 +75,7 @@ def test_we_read_each_form_of_file_as_mindspore_does(shared, tmp_path):
     damaged = bytearray((tmp_path / "checksum.ckpt").read_bytes())
     damaged[500] ^= 1
     (tmp_path / "checksum.ckpt").write_bytes(damaged)
-    with pytest.raises(BridgeError, match="checksum differs"):
+    with pytest.raises(UserError, match="checksum differs"):
         TensorFile(epath.Path(tmp_path / "checksum.ckpt"))
 
     theirs = json.loads((tmp_path / "layouts.json").read_text())

@@ -10,14 +10,15 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from ascend_bridge import export
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.returned import read_returned
+from ascend_bridge.runner.errors import RunnerError
 from ascend_bridge.runner.folder import Checkpoints, Progress, metrics_up_to
 from ascend_bridge.runner.initial import initial_piece
 from ascend_bridge.runner.layout import Layout
 from ascend_bridge.strategy import read_strategy
 from ascend_bridge.tensor_files import TensorFile
 from ascend_bridge.tensors import transpose
+from input_pipeline.io.errors import UserError
 from pangu_jax.model.weights import stored_shapes
 from tests.ascend_bridge.runs import assert_identical, in_memory, plan_of, random_state
 from tests.models import SMALL
@@ -129,14 +130,14 @@ def edited(change):
 )
 def test_a_damaged_rank_is_named(written, damage, message):
     damage(Checkpoints(written).rank_file(3, 5))
-    with pytest.raises(BridgeError, match=message):
+    with pytest.raises(UserError, match=message):
         read_returned(written, None)
 
 
 def test_a_newer_format_is_refused(written):
     plan = written / "run_plan.json"
     plan.write_text(plan.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(BridgeError, match="format version 2; upgrade"):
+    with pytest.raises(RunnerError, match="format version 2; upgrade"):
         read_returned(written, None)
 
 
@@ -155,6 +156,6 @@ def test_no_cut_or_changed_header_byte_of_a_file_gives_a_traceback(shared, writt
                 (written / name).write_bytes(content)
                 try:
                     read(written / name)
-                except BridgeError as error:
+                except UserError as error:
                     refused += name in str(error)
         assert refused >= 38

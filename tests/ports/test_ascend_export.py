@@ -13,7 +13,6 @@ from etils import epath
 from safetensors.numpy import load_file
 
 from ascend_bridge import limits, self_check
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.runner.plan import RunPlan
 from input_pipeline.dataset.rows import Rows
 from input_pipeline.io.errors import UserError
@@ -108,7 +107,7 @@ def test_the_self_check_keeps_the_plan_and_allows_for_the_number_type(export):
     ],
 )
 def test_what_ascend_cannot_follow_is_refused(tmp_path, values, message):
-    with pytest.raises((BridgeError, UserError), match=message):
+    with pytest.raises(UserError, match=message):
         exported(tmp_path / "out", config=small_config(data__sources="synthetic", **values))
     assert not any(tmp_path.iterdir())
 
@@ -118,7 +117,7 @@ def test_a_changed_recipe_and_a_used_folder_are_refused(run, export, tmp_path):
         exported(tmp_path / "out", model=run, train__seed=1)
     with pytest.raises(UserError, match="already exists"):
         exported(export, model=run)
-    with pytest.raises(BridgeError, match=r"no whole checkpoint of step 2; it has steps \[3\]"):
+    with pytest.raises(UserError, match=r"no whole checkpoint of step 2; it has steps \[3\]"):
         import_weights("mindspore", f"{export}@2", tmp_path / "out")
 
 

@@ -8,7 +8,6 @@ import pytest
 from etils import epath
 
 from ascend_bridge import export
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.returned import read_returned
 from ascend_bridge.runner.folder import Progress
 from ascend_bridge.runner.plan import RunPlan
@@ -50,7 +49,7 @@ def refusals(files, read):
             file.write_bytes(content)
             try:
                 read()
-            except (UserError, BridgeError, OSError):
+            except (UserError, OSError):
                 count += 1
         file.write_bytes(whole)
     read()
@@ -111,8 +110,8 @@ def test_an_edited_run_plan_keeps_its_values_or_names_the_fault(returned):
         ('"dropout": 0.0', '"dropout": NaN', "dropout cannot be nan"),
     ):
         file.write_text(text.replace(right, wrong))
-        with pytest.raises(BridgeError, match=message):
-            RunPlan.read(file)
+        with pytest.raises(UserError, match=message):
+            read_returned(epath.Path(returned), None)
 
 
 def test_a_strategy_in_json_may_have_any_letter_case_and_needs_whole_numbers(tmp_path):
@@ -121,5 +120,5 @@ def test_a_strategy_in_json_may_have_any_letter_case_and_needs_whole_numbers(tmp
     file.write_text(json.dumps({"parallel_layout_item": {"w": layout}}))
     assert read_strategy(file)["w"].layout.cuts == (2,)
     file.write_text(file.read_text().replace("[2]", "[2.0]"))
-    with pytest.raises(BridgeError, match="integer"):
+    with pytest.raises(UserError, match="integer"):
         read_strategy(file)

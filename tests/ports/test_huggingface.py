@@ -9,7 +9,6 @@ from etils import epath
 from safetensors.numpy import load_file
 
 import pangu_jax
-from ascend_bridge.errors import BridgeError
 from input_pipeline.io.errors import UserError
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config.files import SHIPPED
@@ -214,7 +213,7 @@ def test_a_bad_checkpoint_is_refused_and_runs_nothing(public_port, tmp_path):
         ({}, 2, "--num_heads=2 is wrong"),
     ]:
         save(extra)
-        with pytest.raises((UserError, BridgeError), match=message):
+        with pytest.raises(UserError, match=message):
             import_weights("hf", folder, tmp_path / "back", num_heads=flag)
     (folder / "pytorch_model.bin").write_bytes((folder / "pytorch_model.bin").read_bytes()[:-50])
     with pytest.raises(UserError, match=r"pytorch_model\.bin is truncated"):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from etils import epath
 
-from ascend_bridge.errors import BridgeError
 from ascend_bridge.naming import Weights
 from ascend_bridge.released import BEFORE_QUERY, TABLE_FILES
 from ascend_bridge.runner.shape import ModelShape
@@ -71,7 +70,7 @@ MAPPING = "backbone.blocks.1.output.mapping.weight"
 def test_a_wrong_tensor_is_named_and_leaves_nothing(authors, tmp_path, change, message):
     change(authors)
     (tmp_path / "model.ckpt").write_bytes(ckpt_bytes(authors))
-    with pytest.raises(BridgeError, match=message):
+    with pytest.raises(UserError, match=message):
         import_weights("mindspore", tmp_path / "model.ckpt", tmp_path / "out", num_heads=4)
     assert not (tmp_path / "out").exists()
 
@@ -90,7 +89,7 @@ def test_the_command_refuses_cleanly(shared, tmp_path):
         *import_command(tmp_path / "cut.ckpt", out, "--num_heads=4")
     )
     assert "pass --num_heads=N" in commands.refused(*import_command(source, out))
-    with pytest.raises(BridgeError, match="--num_heads=5 does not divide"):
+    with pytest.raises(UserError, match="--num_heads=5 does not divide"):
         import_weights("mindspore", source, out, num_heads=5)
     with pytest.raises(UserError, match="tokenizer has 40,000 tokens, but the word embedding has 256"):
         import_weights("mindspore", source, out, 4, tokenizer_file=shared / "released/vocab.model")
@@ -112,7 +111,7 @@ def test_a_published_shape_gives_its_head_count_and_refuses_another(layers, widt
     tensors = BEFORE_QUERY.theirs(Weights(shape, unread))
     for flag in (None, heads):
         assert BEFORE_QUERY.ours(tensors, "file", final_norm="before_query", num_heads=flag).shape == shape
-    with pytest.raises(BridgeError, match=f"--num_heads=64 is wrong.* has {heads} heads"):
+    with pytest.raises(UserError, match=f"--num_heads=64 is wrong.* has {heads} heads"):
         BEFORE_QUERY.ours(tensors, "file", final_norm="before_query", num_heads=64)
 
 
@@ -173,6 +172,6 @@ def test_a_missing_or_cut_file_of_a_release_is_named(released, tmp_path, file, k
     (released / file).unlink()
     if keep:
         (released / file).write_bytes(content[:keep])
-    with pytest.raises(BridgeError, match=message):
+    with pytest.raises(UserError, match=message):
         import_weights("mindspore", released, tmp_path / "out", num_heads=4)
     assert not (tmp_path / "out").exists()

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from etils import epath
 
-from ascend_bridge.errors import BridgeError
 from input_pipeline.io.errors import UserError
 from pangu_jax.ports.importing import import_weights
 from pangu_jax.ports.megatron import export_megatron
@@ -142,5 +141,5 @@ def test_a_missing_rank_is_named(tmp_path, rank, message):
     with pytest.raises(UserError, match=message):
         import_weights("megatron", tmp_path / "megatron", tmp_path / "back")
     (tmp_path / "megatron/pangu.json").unlink()
-    with pytest.raises((UserError, BridgeError), match=r"mp_rank_01|has shape"):
+    with pytest.raises(UserError, match=r"mp_rank_01|has shape"):
         import_weights("megatron", tmp_path / "megatron", tmp_path / "back", num_heads=4)
