@@ -11,7 +11,6 @@ from safetensors.numpy import load_file, save_file
 
 from ascend_bridge import export
 from ascend_bridge.returned import read_returned
-from ascend_bridge.runner.errors import RunnerError
 from ascend_bridge.runner.folder import Checkpoints, Progress, metrics_up_to
 from ascend_bridge.runner.initial import initial_piece
 from ascend_bridge.runner.layout import Layout
@@ -137,7 +136,7 @@ def test_a_damaged_rank_is_named(written, damage, message):
 def test_a_newer_format_is_refused(written):
     plan = written / "run_plan.json"
     plan.write_text(plan.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(RunnerError, match="format version 2; upgrade"):
+    with pytest.raises(UserError, match="format version 2; upgrade"):
         read_returned(written, None)
 
 
