@@ -14,9 +14,9 @@ import jax
 from ascend_bridge.runner.plan import MUON_TURNS
 from input_pipeline.io.errors import UserError
 from pangu_jax.config import Config
-from pangu_jax.model.attention import hopper_attention
-from pangu_jax.model.blocked_attention import blocked_attention
-from pangu_jax.model.kernels import Target, activation_dtype, kernels_for
+from pangu_jax.kernels.choice import Target, activation_dtype, training_kernels
+from pangu_jax.kernels.xla.attention import hopper_attention
+from pangu_jax.kernels.xla.blocked_attention import blocked_attention
 from pangu_jax.model.weights import weight_specs
 from pangu_jax.training.muon import ROUNDS
 from partitioning.plan import Plan, Workload
@@ -111,7 +111,7 @@ def program_of(config: Config, hardware: Hardware, target: Target | None = None)
     """The program that `train` would compile, or on Ascend the one that the runner would."""
     target = target or _target_of(hardware)
     dtype = target.training_dtype(config.model, config.train.dtype)
-    kernels = kernels_for(target, config.model, dtype)
+    kernels = training_kernels(target, config.model, dtype)
     fused = kernels.attention is not blocked_attention
     software = replace(
         HOPPER if target.is_hopper else Software(),

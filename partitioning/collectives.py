@@ -25,10 +25,10 @@ class TensorCollectives:
         size = x.shape[1] // lax.axis_size(TENSOR)
         return lax.dynamic_slice_in_dim(x, self.index() * size, size, axis=1)
 
-    def gather_sequence(self, x: Array) -> Array:
+    def all_gather(self, x: Array) -> Array:
         return lax.all_gather(x, AXIS_RULES["sequence"], axis=1, tiled=True)
 
-    def sum_and_split_sequence(self, x: Array) -> Array:
+    def reduce_scatter(self, x: Array) -> Array:
         return lax.psum_scatter(x, AXIS_RULES["sequence"], scatter_dimension=1, tiled=True)
 
     def sum(self, x: Array) -> Array:

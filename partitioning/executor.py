@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from partitioning.collectives import gather_weight, scatter_gradient
-from partitioning.frozen import only, overlaid
 from partitioning.plan import Plan
 from partitioning.pullback import SplitPass
 from partitioning.rules import STAGE
 from partitioning.schedule import IDLE, Work, schedule_for
+from partitioning.trainable import merge, select
 
 Tree = Any
 T = TypeVar("T")
@@ -47,13 +47,13 @@ class Stage:
         plan: Plan,
         parts: Parts,
         layer_specs: Tree,
-        learning: Tree,
+        trainable: Tree,
         shared: Tree,
         layers: Tree,
         rows: Tree,
     ) -> None:
-        """`learning` is the part of (shared, layers) that gradients are taken for; see `frozen.py`."""
-        self.plan, self.parts, self.layer_specs, self.learning = plan, parts, layer_specs, learning
+        """`trainable` is the part of (shared, layers) that gradients are taken for; see `frozen.py`."""
+        self.plan, self.parts, self.layer_specs, self.trainable = plan, parts, layer_specs, trainable
         self.shared, self.layers, self.rows = shared, layers, rows
         self.schedule = schedule_for(plan)
         self.index = lax.axis_index(STAGE) if plan.pipeline > 1 else 0
@@ -91,7 +91,7 @@ class Stage:
             return carry._replace(x=self._send(carry.x, +1), dy=self._send(carry.dy, -1)), None
 
         tables = self._own_column(self.schedule.forward), self._own_column(self.schedule.backward)
-        zeros = self._zeros(self.learning[0], self.shared), self._zero_gradients()
+        zeros = self._zeros(self.trainable[0], self.shared), self._zero_gradients()
         start = Carry(self.blank, self.blank, jnp.zeros(()), self._empty_ring(_at(tables[0], 0)), *zeros)
         end, _ = lax.scan(tick, start, tables)
         return end.loss, end.d_shared, end.d_layers
@@ -129,7 +129,7 @@ class Stage:
             weights, context = self._layer_inputs(work, i)
             (more_shared, d_own), dx = layer_pass.backward(weights, saved, context, dy)
             if self.plan.gathers_layer_by_layer:
-                d_own = jax.tree.map(partial(scatter_gradient, self.plan), self.learning[1], d_own)
+                d_own = jax.tree.map(partial(scatter_gradient, self.plan), self.trainable[1], d_own)
             d_layers, dx = self._add_gradient(d_layers, work, i, d_own, dx)
             return dx, _add(d_shared, more_shared), d_layers
 
@@ -144,13 +144,13 @@ class Stage:
 
     def _by_shared(self, function: Callable[..., Array], *more: Array) -> tuple[Array, Callable[..., Any]]:
         """`jax.vjp` of `function(shared, *more)`, by the shared weights that learn."""
-        learning = only(self.learning[0], self.shared)
-        return jax.vjp(lambda part, *more: function(overlaid(part, self.shared), *more), learning, *more)
+        trainable = select(self.trainable[0], self.shared)
+        return jax.vjp(lambda part, *more: function(merge(part, self.shared), *more), trainable, *more)
 
     def _layer(self, i: Any) -> Callable[[Tree, Array, Tree], Array]:
-        def run(learning: tuple[Tree, Tree], x: Array, context: tuple[Tree, Tree, Array]) -> Array:
+        def run(trainable: tuple[Tree, Tree], x: Array, context: tuple[Tree, Tree, Array]) -> Array:
             weights, rows, index = context
-            shared, own = overlaid(learning, weights)
+            shared, own = merge(trainable, weights)
             return self.parts.layer(shared, own, x, rows, index, self._is_top(i))
 
         return run
@@ -159,10 +159,10 @@ class Stage:
         """What learns in a chunk's i-th layer; and all its weights, its rows and its index in the model."""
         weights = self.shared, self._own_weights(work, i)
         index = jnp.asarray((work.chunk * self.plan.pipeline + self.index) * self.chunk_size + i)
-        return only(self.learning, weights), (weights, _at(self.rows, work.microbatch), index)
+        return select(self.trainable, weights), (weights, _at(self.rows, work.microbatch), index)
 
-    def _zeros(self, learning: Tree, weights: Tree) -> Tree:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape), only(learning, weights))
+    def _zeros(self, trainable: Tree, weights: Tree) -> Tree:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape), select(trainable, weights))
 
     # How layers are kept and gone through: in stacks and a loop. `unrolled.py` has the other way.
 
@@ -194,7 +194,7 @@ class Stage:
         return self.layer_pass, list(map(jnp.reshape, _at(_at(ring, work.slot), i), self.saved_shapes)), dy
 
     def _zero_gradients(self) -> Tree:
-        return self._zeros(self.learning[1], self.layers)
+        return self._zeros(self.trainable[1], self.layers)
 
     def _add_gradient(self, d_layers: Tree, work: Work, i: Any, d_own: Tree, dx: Array) -> tuple[Tree, Array]:
         place = work.chunk * self.chunk_size + i

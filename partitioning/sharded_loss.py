@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 
 from partitioning.collectives import gather_weight, scatter_gradient, sum_over_copies
 from partitioning.executor import Parts, Stage, Tree
-from partitioning.frozen import only
 from partitioning.placement import Placement
 from partitioning.rules import AXIS_RULES, DATA, STAGE, WeightSpec
+from partitioning.trainable import select
 from partitioning.unrolled import UnrolledStage
 
 
@@ -24,7 +24,7 @@ class ShardedLoss:
     parts: Parts
     dtype: DTypeLike  # of the layers' matrices while they are in use
     selective_policy: Callable[..., bool]  # what `recompute=selective` stores
-    learning: Tree = (
+    trainable: Tree = (
         None  # the specs of the weights that get gradients, with None for the rest; by default all
     )
     unrolls: bool = False  # where the plan allows it
@@ -36,7 +36,7 @@ class ShardedLoss:
         return self._on_every_device(on_device, PartitionSpec())(weights, rows)
 
     def value_and_gradients(self, weights: Tree, rows: Tree) -> tuple[Array, Tree]:
-        plan, learning = self.placement.plan, self.learning or self.placement.specs
+        plan, trainable = self.placement.plan, self.trainable or self.placement.specs
 
         def reduce(spec: WeightSpec, gradient: Array) -> Array:
             if self._once_a_step(spec):
@@ -46,10 +46,10 @@ class ShardedLoss:
         def on_device(weights: Tree, rows: Tree) -> tuple[Array, Tree]:
             stage = self._stage(UnrolledStage if self.unrolls and plan.can_unroll else Stage, weights, rows)
             loss, d_shared, d_layers = stage.loss_and_gradients()
-            gradients = jax.tree.map(reduce, learning, {"shared": d_shared, "layers": d_layers})
+            gradients = jax.tree.map(reduce, trainable, {"shared": d_shared, "layers": d_layers})
             return lax.psum(loss, (DATA, STAGE)), gradients
 
-        out_specs = PartitionSpec(), only(learning, self.placement.partition_specs)
+        out_specs = PartitionSpec(), select(trainable, self.placement.partition_specs)
         return self._on_every_device(on_device, out_specs)(weights, rows)
 
     def _stage(self, kind: type[Stage], weights: Tree, rows: Tree) -> Stage:
@@ -67,8 +67,8 @@ class ShardedLoss:
             policy = self.selective_policy if plan.recompute == "selective" else None
             layer = jax.checkpoint(parts.layer, policy=policy, prevent_cse=False, static_argnums=(5,))
             parts = parts._replace(layer=layer)
-        learning = tuple((self.learning or specs)[group] for group in ("shared", "layers"))
-        return kind(plan, parts, specs["layers"], learning, weights["shared"], weights["layers"], rows)
+        trainable = tuple((self.trainable or specs)[group] for group in ("shared", "layers"))
+        return kind(plan, parts, specs["layers"], trainable, weights["shared"], weights["layers"], rows)
 
     def _once_a_step(self, spec: WeightSpec) -> bool:
         return not (spec.stacked and self.placement.plan.gathers_layer_by_layer)

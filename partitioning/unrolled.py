@@ -52,7 +52,7 @@ class UnrolledStage(Stage):
         return [*d_layers[:i], total, *d_layers[i + 1 :]], dx
 
     def _zero_gradients(self) -> Tree:
-        return [self._zeros(self.learning[1], own) for own in self.layers]
+        return [self._zeros(self.trainable[1], own) for own in self.layers]
 
     def _is_top(self, i: Any) -> bool:
         return i == self.chunk_size - 1

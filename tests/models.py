@@ -8,7 +8,7 @@ import numpy as np
 from input_pipeline.dataset.rows import pack
 from pangu_jax.config import Config, ModelConfig
 from pangu_jax.config.overrides import override
-from pangu_jax.model.kernels import Target
+from pangu_jax.kernels.choice import Target
 from pangu_jax.storage.placing import name_weights, place_weights
 from pangu_jax.training.step import Trainer
 from partitioning.mesh import build_mesh

@@ -120,7 +120,7 @@ def attention() -> None:
     """Forward and backward, at the shapes of 350M and 2.6B."""
     import jax
 
-    from pangu_jax.model.attention import cudnn_attention, hopper_attention
+    from pangu_jax.kernels.xla.attention import cudnn_attention, hopper_attention
 
     def causal_alone(q: Any, k: Any, v: Any, *_: Any) -> Any:
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")

@@ -125,7 +125,7 @@ def matmul_peaks(size: int = 3072) -> dict[str, float]:
     import numpy as np
 
     from pangu_jax.kernels.cpu.int16_product import int16_product
-    from pangu_jax.model.products import plain_product
+    from pangu_jax.kernels.xla.matmul import plain_product
 
     x = jax.device_put(np.random.default_rng(0).random((size, size), np.float32), jax.devices("cpu")[0])
     peaks = {}

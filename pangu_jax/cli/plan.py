@@ -77,7 +77,7 @@ def _search(args: argparse.Namespace, config: Config) -> "Search":
     import jax
 
     from pangu_jax import planning
-    from pangu_jax.model.kernels import Target
+    from pangu_jax.kernels.choice import Target
 
     chips, target = args.chips, None
     if args.hardware:

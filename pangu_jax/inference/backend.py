@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pangu_jax.inference import attention
-from pangu_jax.inference.matrices import Matrix
+from pangu_jax.kernels.xla import paged_attention as attention
+from pangu_jax.kernels.xla.matrix import Matrix
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from pangu_jax.inference.attention import Cache
 from pangu_jax.inference.backend import Backend
 from pangu_jax.inference.batch import Batch, Counts, bucket, padded, resolved
 from pangu_jax.inference.forward import CACHE_AXES, Forward
 from pangu_jax.inference.loading import load_weights
+from pangu_jax.kernels.xla.paged_attention import Cache
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.model.weights import Weights
 from pangu_jax.quantization.codes import QuantizedTensor

@@ -11,7 +11,7 @@ from input_pipeline.io.errors import UserError
 from pangu_jax.inference.backend import Backend
 from pangu_jax.inference.decoder import CELL_TILE, cache_shape, is_compressed
 from pangu_jax.inference.loading import stored_bytes
-from pangu_jax.model.kernels import HOPPER_HEADS, Target
+from pangu_jax.kernels.choice import HOPPER_HEADS, Target
 from pangu_jax.planning import claim_gpu_memory
 from pangu_jax.runtime import use_compilation_cache
 from pangu_jax.storage.model_folder import StoredModel

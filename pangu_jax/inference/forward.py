@@ -10,13 +10,13 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from pangu_jax.config import ModelConfig
-from pangu_jax.inference.attention import Cache, View
 from pangu_jax.inference.backend import Backend
 from pangu_jax.inference.batch import Batch, Counts
 from pangu_jax.inference.loading import partition_specs
-from pangu_jax.inference.matrices import Embedding, Matrix
+from pangu_jax.kernels.choice import Kernels
+from pangu_jax.kernels.xla.matrix import Embedding, Matrix
+from pangu_jax.kernels.xla.paged_attention import Cache, View
 from pangu_jax.model.collectives import Collectives, OneDevice
-from pangu_jax.model.kernels import Kernels
 from pangu_jax.model.network import Layout, PanGu
 from pangu_jax.model.prompt_vectors import VECTORS, add_prompt_vectors
 from pangu_jax.model.weights import Weights
@@ -31,7 +31,7 @@ class WholeSequence(Collectives):
     def index(self) -> Array:
         return lax.axis_index(TENSOR)
 
-    def sum_and_split_sequence(self, x: Array) -> Array:
+    def reduce_scatter(self, x: Array) -> Array:
         return lax.psum(x, TENSOR)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from pangu_jax.config import ModelConfig
-from pangu_jax.inference.matrices import Matrix
-from pangu_jax.model.kernels import Target
+from pangu_jax.kernels.choice import Target
+from pangu_jax.kernels.xla.matrix import Matrix
 from pangu_jax.model.weights import Weights, stored_names, weight_specs
 from pangu_jax.quantization.codes import QuantizedTensor, is_transposed
 from pangu_jax.storage.model_folder import StoredModel

@@ -14,10 +14,10 @@ class Collectives(Protocol):
     def split_sequence(self, x: Array) -> Array:
         return x
 
-    def gather_sequence(self, x: Array) -> Array:
+    def all_gather(self, x: Array) -> Array:
         return x
 
-    def sum_and_split_sequence(self, x: Array) -> Array:
+    def reduce_scatter(self, x: Array) -> Array:
         return x
 
     def sum(self, x: Array) -> Array:

@@ -16,10 +16,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
 from pangu_jax.config import ModelConfig
+from pangu_jax.kernels.choice import KEPT, Kernels
+from pangu_jax.kernels.xla.norm import layer_norm
 from pangu_jax.model.collectives import Collectives, OneDevice
 from pangu_jax.model.dropout import Dropout, Site
-from pangu_jax.model.kernels import KEPT, Kernels
-from pangu_jax.model.norm import layer_norm
 
 INIT_STD = 0.02
 
@@ -74,7 +74,7 @@ class Linear(Module):
         std = INIT_STD * (2 * self.config.num_layers) ** -0.5 if onto_residual else INIT_STD
         y = self.kernels.matmul(x, self.weight("kernel", self.axes, nn.initializers.normal(std)))
         if onto_residual:  # each shard holds one term of the sum over heads, or over the feed-forward width
-            y = self.collectives.sum_and_split_sequence(y)
+            y = self.collectives.reduce_scatter(y)
         bias = self.weight("bias", self.axes[1:], nn.initializers.zeros)
         # Narrowed, so that a GPU's matmul can add it; but spread first, so that its gradient sums in float32.
         return checkpoint_name(y + jnp.broadcast_to(bias, y.shape).astype(y.dtype), KEPT)
@@ -114,7 +114,7 @@ class PanGu(Module):
         # A shard answers for its own part of the vocabulary, and with zeros for the rest.
         own_BT = ids_BT - self.collectives.index() * len(self.word_embedding)
         words_BTD = self.word_embedding.at[own_BT].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        x_BTD = self.collectives.sum_and_split_sequence(words_BTD.astype(self.dtype))
+        x_BTD = self.collectives.reduce_scatter(words_BTD.astype(self.dtype))
         x_BTD += self.position_embedding[self.collectives.split_sequence(layout.positions)].astype(self.dtype)
         return self._dropout(x_BTD, layout, 0, Site.EMBEDDING)
 
@@ -133,7 +133,7 @@ class PanGu(Module):
         block, if_top = self.block, partial(_where, is_top)
         if self.config.final_norm == "before_query":
             x_BTD = if_top(self.final_norm(x_BTD), x_BTD)
-        normed_BTD = self.collectives.gather_sequence(block.attention_norm(x_BTD))
+        normed_BTD = self.collectives.all_gather(block.attention_norm(x_BTD))
         # The top layer asks with a learned vector for the position, not with the hidden state.
         asking_BTD = if_top(self.query_embedding[layout.positions].astype(self.dtype), normed_BTD)
         qkv = block.query(asking_BTD), block.key(normed_BTD), block.value(normed_BTD)
@@ -143,7 +143,7 @@ class PanGu(Module):
         block = self.block
         branch_BTD = block.attention_out(attended_BTHK.reshape(*attended_BTHK.shape[:2], -1))
         x_BTD += self._dropout(branch_BTD, layout, index, Site.ATTENTION_OUT)
-        normed_BTD = self.collectives.gather_sequence(block.ffn_norm(x_BTD))
+        normed_BTD = self.collectives.all_gather(block.ffn_norm(x_BTD))
         branch_BTD = block.ffn_down(cheap(jax.nn.gelu)(block.ffn_up(normed_BTD)))
         return x_BTD + self._dropout(branch_BTD, layout, index, Site.FFN_OUT)
 
@@ -151,7 +151,7 @@ class PanGu(Module):
         """The vectors that the word embedding turns into logits; see `vocabulary.py`."""
         if self.config.final_norm == "after_query":
             x_BTD = self.final_norm(x_BTD)
-        return self.collectives.gather_sequence(x_BTD)
+        return self.collectives.all_gather(x_BTD)
 
     def _dropout(self, x_BTD: Array, layout: Layout, index: ArrayLike, site: Site) -> Array:
         first_position = self.collectives.index() * x_BTD.shape[1]

@@ -11,7 +11,7 @@ from ascend_bridge import self_check
 from ascend_bridge.runner.plan import RunPlan
 from input_pipeline.dataset.rows import Rows, pack
 from pangu_jax.config import Config, DType, ModelConfig, OptimizerConfig, TrainConfig
-from pangu_jax.model.kernels import Target
+from pangu_jax.kernels.choice import Target
 from pangu_jax.storage.placing import place_weights
 from pangu_jax.training.step import Trainer
 from partitioning.mesh import build_mesh

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from input_pipeline.dataset.rows import Rows
 from pangu_jax.config import Config
-from pangu_jax.model.kernels import Target
+from pangu_jax.kernels.choice import Target
 from pangu_jax.planning import workload_of
 from pangu_jax.training.step import Trainer
 from partitioning import compiled_program

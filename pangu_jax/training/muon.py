@@ -23,8 +23,8 @@ def orthogonalized(model: PanGu, spec: WeightSpec, matrix: Array) -> Array:
     x = (matrix / (jnp.sqrt(shards.sum(jnp.sum(matrix**2))) + NORM_EPSILON)).astype(dtype)
     for _ in range(ROUNDS):
         # Each shard takes some of the columns, as in a layer it takes some of the sequence.
-        columns = shards.sum_and_split_sequence(product(x, x, long, long, dtype))
-        squared = product(shards.gather_sequence(columns), columns, 1, 0, dtype)
-        mixer = shards.gather_sequence(B * columns + C * squared)
+        columns = shards.reduce_scatter(product(x, x, long, long, dtype))
+        squared = product(shards.all_gather(columns), columns, 1, 0, dtype)
+        mixer = shards.all_gather(B * columns + C * squared)
         x = A * x + (product(mixer, x, 1, 0, dtype) if long else product(x, mixer, 1, 0, dtype))
     return x.astype(jnp.float32) * ADAM_RMS * max(spec.shape[1:]) ** 0.5

@@ -14,7 +14,7 @@ from input_pipeline.readers.decoding import PathLike
 from pangu_jax.config import Config
 from pangu_jax.config.files import checked
 from pangu_jax.config.overrides import override
-from pangu_jax.model.kernels import Target
+from pangu_jax.kernels.choice import Target
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.model.weights import stored_shapes
 from pangu_jax.planning import plan_for

@@ -10,12 +10,12 @@ from pangu_jax.storage.checkpoints import Checkpoint
 from pangu_jax.storage.placing import name_weights, place_weights
 from pangu_jax.training.optimizer import LossScale, Moments
 from pangu_jax.training.step import Trainer, TrainState
-from partitioning.frozen import only
+from partitioning.trainable import select
 
 
 def to_tensors(trainer: Trainer, state: TrainState) -> dict[str, Any]:
     """Frozen weights are left out."""
-    moments, weights = state.optimizer, only(trainer.learning, state.weights)
+    moments, weights = state.optimizer, select(trainer.trainable, state.weights)
     trees = {"weights": weights, "first_moment": moments.first, "second_moment": moments.second}
     scalars = {"optimizer.count": moments.updates} | {
         f"loss_scale.{k}": x for k, x in state.loss_scale._asdict().items()
@@ -43,7 +43,7 @@ def from_checkpoint(
         value = np.asarray(checkpoint.tensor(name))
         return jax.make_array_from_callback((), trainer.placement.everywhere, lambda _: value)
 
-    specs = trainer.optimizer.shaped_like(trainer.learning, None)
+    specs = trainer.optimizer.shaped_like(trainer.trainable, None)
     moments = Moments(
         scalar("optimizer.count"), tree("first_moment", specs.first), tree("second_moment", specs.second)
     )

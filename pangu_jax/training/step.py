@@ -10,9 +10,9 @@ from jax import Array
 
 from input_pipeline.dataset.rows import Rows
 from pangu_jax.config import Config
+from pangu_jax.kernels.choice import Target, activation_dtype, keep_products, training_kernels
 from pangu_jax.model.collectives import OneDevice
 from pangu_jax.model.dropout import row_keys
-from pangu_jax.model.kernels import Target, activation_dtype, keep_products, kernels_for
 from pangu_jax.model.network import Layout, PanGu
 from pangu_jax.model.prompt_vectors import VECTORS, add_prompt_vectors, with_prompt_vectors
 from pangu_jax.model.vocabulary import cross_entropy
@@ -22,11 +22,11 @@ from pangu_jax.training.muon import orthogonalized
 from pangu_jax.training.optimizer import LossScale, Moments, Optimizer
 from partitioning.collectives import TensorCollectives
 from partitioning.executor import Parts
-from partitioning.frozen import only, overlaid
 from partitioning.placement import Placement
 from partitioning.plan import Plan
 from partitioning.rules import WeightSpec
 from partitioning.sharded_loss import ShardedLoss
+from partitioning.trainable import merge, select
 from partitioning.whole_matrices import map_matrices
 
 
@@ -55,18 +55,18 @@ class Trainer:
     def __init__(self, config: Config, plan: Plan, mesh: Any, target: Target) -> None:
         self.config = config
         self.dtype = target.training_dtype(config.model, config.train.dtype)
-        specs = self.learning = weight_specs(config.model)  # `learning` has None for each frozen weight
+        specs = self.trainable = weight_specs(config.model)  # `trainable` has None for each frozen weight
         if config.tune.learned_vectors:
-            specs, self.learning = with_prompt_vectors(specs, config.tune.learned_vectors)
+            specs, self.trainable = with_prompt_vectors(specs, config.tune.learned_vectors)
         self.placement = Placement(plan, mesh, specs)
-        self.optimizer = Optimizer(config.optimizer, self.learning, self._orthogonalized)
+        self.optimizer = Optimizer(config.optimizer, self.trainable, self._orthogonalized)
         collectives = TensorCollectives() if plan.tensor > 1 else OneDevice()
-        kernels = kernels_for(target, config.model, self.dtype)
+        kernels = training_kernels(target, config.model, self.dtype)
         self.model = PanGu(config.model, activation_dtype(self.dtype), kernels, collectives)
         parts = _parts_of(self.model, config.tune.method)
         unrolls = config.model.num_layers <= target.most_unrolled_layers
         self.loss = ShardedLoss(
-            self.placement, parts, self.model.dtype, keep_products, self.learning, unrolls
+            self.placement, parts, self.model.dtype, keep_products, self.trainable, unrolls
         )
         outputs = self.state_shardings, self.placement.everywhere
         compiled = partial(jax.jit, compiler_options=target.compiler_options)
@@ -86,7 +86,7 @@ class Trainer:
     @cached_property
     def state_shardings(self) -> TrainState:
         shardings, everywhere = self.placement.shardings, self.placement.everywhere
-        optimizer = self.optimizer.shaped_like(only(self.learning, shardings), everywhere)
+        optimizer = self.optimizer.shaped_like(select(self.trainable, shardings), everywhere)
         return TrainState(shardings, optimizer, LossScale._make([everywhere] * 2))
 
     def gradients(
@@ -105,13 +105,13 @@ class Trainer:
         loss, gradients = self.gradients(state.weights, rows, step, scale)
         norm = optax.tree.norm(gradients)
         clipped = optax.tree.scale(jnp.minimum(1, self.config.optimizer.clip_norm / norm), gradients)
-        before = only(self.learning, state.weights), state.optimizer
+        before = select(self.trainable, state.weights), state.optimizer
         updated = self.optimizer.update(*before, clipped, learning_rate)
         loss_scale = state.loss_scale
         if scaled:  # an overflow is expected now and then: the update is dropped and the scale lowered
             updated = optax.tree.where(jnp.isfinite(norm), updated, before)
             loss_scale = loss_scale.after(jnp.isfinite(norm))
-        state = TrainState(overlaid(updated[0], state.weights), updated[1], loss_scale)
+        state = TrainState(merge(updated[0], state.weights), updated[1], loss_scale)
         return state, Metrics(loss, norm, jnp.asarray(scale))
 
     def _orthogonalized(self, spec: WeightSpec, stack: Array) -> Array:
@@ -122,7 +122,9 @@ class Trainer:
         if weights is None:
             order = self.placement.layer_order
             weights = self.placement.pad(initial_weights(self.config.model, self.config.train.seed, order))
-        return TrainState(weights, self.optimizer.initial(only(self.learning, weights)), LossScale.initial())
+        return TrainState(
+            weights, self.optimizer.initial(select(self.trainable, weights)), LossScale.initial()
+        )
 
 
 def _batch(rows: Any, factor: Array | float, dropout_keys: Array | None = None) -> Batch:

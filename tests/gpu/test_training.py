@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pangu_jax.model.attention import hopper_attention, plain_attention
-from pangu_jax.model.kernels import Target
+from pangu_jax.kernels.choice import Target
+from pangu_jax.kernels.xla.attention import hopper_attention, plain_attention
 from pangu_jax.training.step import Trainer
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan

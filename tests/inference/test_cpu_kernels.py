@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import scipy.special
 
-from pangu_jax.inference import attention
-from pangu_jax.inference.matrices import Matrix
 from pangu_jax.kernels.cpu import decode_attention as cpu_attention
 from pangu_jax.kernels.cpu import team
 from pangu_jax.kernels.cpu.panels import Panels
+from pangu_jax.kernels.xla import paged_attention as attention
+from pangu_jax.kernels.xla.matrix import Matrix
 from pangu_jax.quantization.codes import join_scales
 from pangu_jax.quantization.compress import FORMATS, compress_tensors
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pangu_jax.inference.attention import Cache, View
 from pangu_jax.inference.hopper import BACKEND
-from pangu_jax.inference.matrices import Matrix
+from pangu_jax.kernels.choice import Target
 from pangu_jax.kernels.hopper import decode_matmul as matrices
 from pangu_jax.kernels.hopper import flash_attention, norm, softmax, tiles
 from pangu_jax.kernels.hopper.decode_attention import look
-from pangu_jax.model.attention import hopper_attention, plain_attention
-from pangu_jax.model.kernels import Target
+from pangu_jax.kernels.xla.attention import hopper_attention, plain_attention
+from pangu_jax.kernels.xla.matrix import Matrix
+from pangu_jax.kernels.xla.paged_attention import Cache, View
 from tests.model.test_kernels import inputs, out_and_gradients
 
 new_jax = pytest.mark.skipif(not Target.nvidia(9).is_hopper, reason="needs JAX 0.11.2, and so Python 3.12")

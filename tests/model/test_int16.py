@@ -6,8 +6,8 @@ import pytest
 
 from input_pipeline.io.errors import UserError
 from pangu_jax.config import ModelConfig
+from pangu_jax.kernels.choice import Target
 from pangu_jax.kernels.cpu.int16_product import RUN, int16_product
-from pangu_jax.model.kernels import Target
 from partitioning.plan import Plan
 from tests import reference
 from tests.models import loss_and_gradients, packed_rows, small_config, trainer_for

@@ -10,17 +10,17 @@ import pytest
 import scipy.special
 
 from pangu_jax.config import ModelConfig
-from pangu_jax.model import log_sum_exp, norm
-from pangu_jax.model.attention import (
+from pangu_jax.kernels.choice import Kernels, Target, training_kernels
+from pangu_jax.kernels.xla import log_sum_exp, norm
+from pangu_jax.kernels.xla.attention import (
     cudnn_attention,
     flash_attention,
     hopper_attention,
     plain_attention,
     splash_attention,
 )
-from pangu_jax.model.blocked_attention import blocked_attention
+from pangu_jax.kernels.xla.blocked_attention import blocked_attention
 from pangu_jax.model.dropout import Dropout, Site, row_keys
-from pangu_jax.model.kernels import Kernels, Target, kernels_for
 from pangu_jax.model.network import PanGu
 from pangu_jax.model.vocabulary import cross_entropy
 from tests.models import SMALL
@@ -82,14 +82,17 @@ def test_blocked_attention_drops_the_same_weights_as_the_definition():
 )
 def test_attention_dropout_never_reaches_a_kernel_that_would_ignore_it(platform, fused):
     target = Target(platform, True)
-    assert kernels_for(target, ModelConfig(), "bfloat16").attention is fused
-    assert kernels_for(target, ModelConfig(attention_dropout=0.1), "bfloat16").attention is blocked_attention
+    assert training_kernels(target, ModelConfig(), "bfloat16").attention is fused
+    assert (
+        training_kernels(target, ModelConfig(attention_dropout=0.1), "bfloat16").attention
+        is blocked_attention
+    )
 
 
 def test_a_card_without_bfloat16_gets_float16_and_blocks():
     target = Target("gpu", False)
     assert target.fastest_dtype == "float16"
-    assert kernels_for(target, ModelConfig(), "float16").attention is blocked_attention
+    assert training_kernels(target, ModelConfig(), "float16").attention is blocked_attention
 
 
 def test_dropout_masks_are_fair_independent_and_repeatable():
@@ -162,4 +165,4 @@ def test_the_norms_gradients_are_the_derived_ones():
 def test_only_hopper_gets_hoppers_attention_and_only_in_whole_tiles(monkeypatch, generation, sizes, expected):
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     target = Target.nvidia(generation)
-    assert kernels_for(target, ModelConfig(**sizes), target.fastest_dtype).attention is expected
+    assert training_kernels(target, ModelConfig(**sizes), target.fastest_dtype).attention is expected

@@ -13,7 +13,7 @@ from benchmarks.planner.choices import standing
 from benchmarks.planner.memory import CASES
 from benchmarks.planner.runs import MEGATRON_H100, SC21, SELECTIVE_RECOMPUTATION
 from pangu_jax import load_config
-from pangu_jax.model.kernels import Target
+from pangu_jax.kernels.choice import Target
 from pangu_jax.planning import hardware_named, program_of
 from pangu_jax.training.compile_only import compile_step
 from pangu_jax.training.step import Trainer

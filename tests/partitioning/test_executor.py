@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from pangu_jax.model.kernels import Kernels
+from pangu_jax.kernels.choice import Kernels
 from pangu_jax.training import step
 from pangu_jax.training.compile_only import compile_step
 from partitioning.plan import Plan
@@ -32,7 +32,7 @@ def counted(matmul, calls):
 @pytest.mark.parametrize("recompute, products", [("none", 6), ("selective", 6), ("full", 11)])
 def test_only_full_recomputation_runs_a_second_forward_pass(monkeypatch, recompute, products):
     calls, config = [], small_config(train__batch_size=4, model__dropout=0.1)
-    monkeypatch.setattr(step, "kernels_for", lambda *_: Kernels(matmul=counted(Kernels().matmul, calls)))
+    monkeypatch.setattr(step, "training_kernels", lambda *_: Kernels(matmul=counted(Kernels().matmul, calls)))
     trainer = trainer_for(config, Plan(pipeline=2, interleave=2, microbatches=4, recompute=recompute))
     weights = placed(trainer, reference.random_weights(config.model))
     jax.block_until_ready(jax.jit(trainer.gradients)(weights, packed_rows(config.model, 4), 1, 1.0))

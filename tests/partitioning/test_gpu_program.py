@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.gpu import program as gpu_program
 from benchmarks.gpu.compile_at_scale import CASES
-from pangu_jax.model.attention import plain_attention
+from pangu_jax.kernels.xla.attention import plain_attention
 from pangu_jax.planning import hardware_named, program_of
 from pangu_jax.training.compile_only import compile_step
 from partitioning.compiled_program import Collective, collectives

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from input_pipeline.dataset.rows import pack
-from pangu_jax.model.kernels import Target
+from pangu_jax.kernels.choice import Target
 from pangu_jax.training.step import Trainer
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan

@@ -7,9 +7,9 @@ inside one kernel, and each step is queued before the last has ended.
 import jax.numpy as jnp
 
 from pangu_jax.inference.backend import Backend
+from pangu_jax.kernels.choice import CUBLAS_ALONE
 from pangu_jax.kernels.hopper import decode_attention as attention
 from pangu_jax.kernels.hopper import decode_matmul as matrices
-from pangu_jax.model.kernels import CUBLAS_ALONE
 
 SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}  # queries, keys and values
 

@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from pangu_jax.inference.attention import Cache, View
 from pangu_jax.kernels.cpu import lanes
 from pangu_jax.kernels.cpu.calls import launch, operand, result, size
 from pangu_jax.kernels.cpu.compiling import compiled
 from pangu_jax.kernels.cpu.lanes import WIDTH
+from pangu_jax.kernels.xla.paged_attention import Cache, View
 
 LOG2_E = math.log2(math.e)
 AHEAD = 16  # keys

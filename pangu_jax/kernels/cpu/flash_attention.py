@@ -16,7 +16,7 @@ from pangu_jax.kernels.cpu import lanes
 from pangu_jax.kernels.cpu.calls import launch_pooled, operand, result, size
 from pangu_jax.kernels.cpu.compiling import compiled
 from pangu_jax.kernels.cpu.lanes import WIDTH
-from pangu_jax.model.blocked_attention import BLOCKED_RESIDUALS
+from pangu_jax.kernels.xla.blocked_attention import BLOCKED_RESIDUALS
 
 LOG2_E = math.log2(math.e)
 

@@ -17,11 +17,11 @@ from jax import Array, lax
 from numba import types
 from numba.extending import overload
 
-from pangu_jax.inference.matrices import Matrix
 from pangu_jax.kernels.cpu import lanes
 from pangu_jax.kernels.cpu.calls import launch, operand, result, size
 from pangu_jax.kernels.cpu.compiling import compiled
 from pangu_jax.kernels.cpu.lanes import WIDTH
+from pangu_jax.kernels.xla.matrix import Matrix
 
 # What a lane of a panel holds, for each stored type.
 LANE_TYPES: dict[Any, Any] = {

@@ -14,10 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import ArrayLike
 
-from pangu_jax.inference.attention import Cache, View
 from pangu_jax.kernels.hopper import tiles
 from pangu_jax.kernels.hopper.softmax import RunningSoftmax
 from pangu_jax.kernels.hopper.tiles import ROWS, Ref
+from pangu_jax.kernels.xla.paged_attention import Cache, View
 
 PARTS = 4  # blocks of threads that share the keys of one head, when there is one tile of queries
 

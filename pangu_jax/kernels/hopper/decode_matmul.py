@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pangu_jax.inference.matrices import Matrix
 from pangu_jax.kernels.hopper import tiles
 from pangu_jax.kernels.hopper.tiles import ROWS, Ref
+from pangu_jax.kernels.xla.matrix import Matrix
 
 ROWS_OF_X = 16
 RUN = 128  # inputs in a tile of weights; in int8 they share a scale

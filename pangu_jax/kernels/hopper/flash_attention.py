@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pangu_jax.kernels.hopper import tiles
 from pangu_jax.kernels.hopper.softmax import RunningSoftmax, base_2_scale
 from pangu_jax.kernels.hopper.tiles import PER_COLUMN, PER_ROW, ROWS, Ref, filled, spread
-from pangu_jax.model.blocked_attention import BLOCKED_RESIDUALS
+from pangu_jax.kernels.xla.blocked_attention import BLOCKED_RESIDUALS
 
 SCORES = ROWS, ROWS
 IN_FLIGHT = 2  # tiles being fetched or used

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pangu_jax.kernels.hopper import tiles
 from pangu_jax.kernels.hopper.tiles import Ref
-from pangu_jax.model import norm
+from pangu_jax.kernels.xla import norm
 
 THREADS = 128
 WIDEST = 32 * THREADS * 2  # a row, its gradient and three vectors must fit in the threads' registers

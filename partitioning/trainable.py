@@ -7,11 +7,11 @@ import jax
 Tree = Any
 
 
-def only(part: Tree, whole: Tree) -> Tree:
+def select(part: Tree, whole: Tree) -> Tree:
     """The leaves of `whole` at the places where `part` has one."""
     return jax.tree.map(lambda x, other: None if other is None else x, whole, part)
 
 
-def overlaid(part: Tree, whole: Tree) -> Tree:
+def merge(part: Tree, whole: Tree) -> Tree:
     """`whole`, with the leaves of `part` in place of its own."""
     return jax.tree.map(lambda x, other: x if other is None else other, whole, part)

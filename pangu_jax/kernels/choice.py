@@ -11,8 +11,9 @@ from jax import Array
 
 from input_pipeline.io.errors import UserError
 from pangu_jax.config import DType, ModelConfig
-from pangu_jax.model import attention, log_sum_exp, norm, products
-from pangu_jax.model.blocked_attention import BLOCKED_RESIDUALS, blocked_attention
+from pangu_jax.kernels.xla import attention, log_sum_exp, norm
+from pangu_jax.kernels.xla import matmul as products
+from pangu_jax.kernels.xla.blocked_attention import BLOCKED_RESIDUALS, blocked_attention
 
 KEPT = "matmul_output"
 WIDE = 256  # from this hidden size, our own CPU kernels repay the seconds that they take to compile
@@ -91,7 +92,7 @@ def activation_dtype(dtype: DType) -> DType:
     return "float32" if dtype == "int16" else dtype
 
 
-def kernels_for(target: Target, config: ModelConfig, dtype: DType) -> Kernels:
+def training_kernels(target: Target, config: ModelConfig, dtype: DType) -> Kernels:
     if target.platform == "cpu":
         return _cpu_kernels(config, dtype)
     if target.platform == "tpu":
