@@ -1,32 +1,43 @@
 # `make` trains the tiny model and prints a sample. `make test` runs the tests. Each builds .venv if need be.
-PYTHON := .venv/bin/python
+
+# The first of the given Pythons that runs and can make an environment. A pyenv shim runs only with its version named.
+first-python = $(or $(shell for version in $1; do \
+	PYENV_VERSION=$$version python$$version -c 'import ensurepip, sys; print(sys.executable)' 2>/dev/null && break; \
+	done),$(error This needs one of Python $1 on PATH, with its venv module))
 PIP := -m pip install --quiet --disable-pip-version-check
-INSTALL := $(PYTHON) $(PIP) --constraint requirements.txt --editable
-SLOW := slow or torch or spark or browser
+INSTALL = $(@D)/bin/python $(PIP) --constraint requirements.txt --editable
 # Each suite compiles into caches of its own, so that suites can run side by side.
 CACHE = $(CURDIR)/.pytest_cache/$@
-PYTEST = NUMBA_CACHE_DIR="$(CACHE)/numba" JAX_COMPILATION_CACHE_DIR="$(CACHE)/jax" $(PYTHON) -m pytest
+PYTEST = NUMBA_CACHE_DIR="$(CACHE)/numba" JAX_COMPILATION_CACHE_DIR="$(CACHE)/jax" $(<D)/bin/python -m pytest
+# These run on the oldest Python, with the quick tests of what depends most on JAX's version.
+EXTRAS := torch or spark or browser
+QUICK := not (slow or $(EXTRAS) or mindspore or gpu)
+SMOKE := tests/formats tests/model tests/inference/test_cpu_kernels.py tests/training/test_step.py
 
 demo: .venv/installed
-	$(PYTHON) main.py --config=configs/tiny.py
-	$(PYTHON) main.py generate --model=runs/tiny --prompt=春天 --max_tokens=60 --temperature=0
+	.venv/bin/python main.py --config=configs/tiny.py
+	.venv/bin/python main.py generate --model=runs/tiny --prompt=春天 --max_tokens=60 --temperature=0
 
 test: .venv/installed-for-tests
-	$(PYTEST) -m "not ($(SLOW) or mindspore or gpu)"
+	$(PYTEST) -m "$(QUICK)" $(TEST_FLAGS)
 
 test-slow: .venv/installed-for-ci
-	$(PYTEST) -m "($(SLOW)) and not mindspore"
+	$(PYTEST) -m "slow and not ($(EXTRAS) or mindspore or gpu)" $(TEST_FLAGS)
 
-test-mindspore: .venv/installed-for-ci .venv-mindspore/installed
+test-oldest: .venv-oldest/installed
+	$(PYTEST) -m "$(QUICK)" $(SMOKE)
+	$(PYTEST) -m "($(EXTRAS)) and not mindspore"
+
+test-mindspore: .venv-oldest/installed .venv-mindspore/installed
 	$(PYTEST) -m mindspore
 
-lint: .venv/installed-for-ci
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy
+lint: .venv-oldest/installed
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check .
+	$(<D)/bin/mypy
 
 .venv/installed: pyproject.toml requirements.txt
-	test -d .venv || python3 -m venv .venv
+	test -d $(@D) || "$(call first-python,3.13 3.12 3.11)" -m venv $(@D)
 	$(INSTALL) .
 	touch $@
 
@@ -34,14 +45,20 @@ lint: .venv/installed-for-ci
 	$(INSTALL) ".[test]"
 	touch $@
 
+# The CUDA compiler needs no GPU.
 .venv/installed-for-ci: .venv/installed-for-tests
-	$(INSTALL) ".[dev]"
+	$(INSTALL) ".[dev,cuda]"
+	touch $@
+
+.venv-oldest/installed: pyproject.toml requirements.txt
+	test -d $(@D) || "$(call first-python,3.11 3.12 3.13)" -m venv $(@D)
+	$(INSTALL) ".[dev,spark,torch]"
 	touch $@
 
 # MindSpore needs NumPy 1, so it lives apart.
 .venv-mindspore/installed: requirements-mindspore.txt
-	test -d .venv-mindspore || python3 -m venv .venv-mindspore
-	.venv-mindspore/bin/python $(PIP) --requirement $<
+	test -d $(@D) || "$(call first-python,3.11 3.12)" -m venv $(@D)
+	$(@D)/bin/python $(PIP) --requirement $<
 	touch $@
 
-.PHONY: demo test test-slow test-mindspore lint
+.PHONY: demo test test-slow test-oldest test-mindspore lint

@@ -1,4 +1,5 @@
 import os
+import re
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,6 +21,31 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1]
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--must-run", metavar="REGEX", help="a test fails if it skips and its name or reason matches"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_forbidden_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_forbidden_skip((yield), collector.config)
+
+
+def fail_forbidden_skip(report, config):
+    pattern = config.getoption("--must-run")
+    if pattern and report.skipped and not hasattr(report, "wasxfail"):
+        *_, reason = report.longrepr
+        if re.search(pattern, f"{report.nodeid} {reason}", re.IGNORECASE):
+            report.outcome, report.longrepr = "failed", f"--must-run={pattern} forbids this skip. {reason}"
+    return report
 
 
 def pytest_runtest_setup(item):

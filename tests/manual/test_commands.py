@@ -36,7 +36,12 @@ def given(tmp_path_factory):
     return configs, files
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(steps_of(page))], ids=lambda page: page.name)
+def page_case(page):
+    needs_torch = re.search("transformers|=megatron", str(list(steps_of(page))))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.torch] if needs_torch else [])
+
+
+@pytest.mark.parametrize("page", [page_case(page) for page in PAGES if any(steps_of(page))])
 def test_the_page_runs(page, given, tmp_path, monkeypatch):
     configs, files = given
     real_configs, address = config_files.SHIPPED, "http://127.0.0.1:8000"
