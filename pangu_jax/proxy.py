@@ -13,7 +13,8 @@ import pangu_jax
 from input_pipeline.dataset.sources import SYNTHETIC, choose_tokenizer, parse_sources, prepared_form
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path
-from input_pipeline.io.storage import make_folder, write_whole
+from input_pipeline.io.output import write_whole
+from input_pipeline.io.storage import make_folder
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import Config
 from pangu_jax.config.overrides import override

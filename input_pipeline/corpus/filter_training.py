@@ -2,10 +2,8 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import fasttext
@@ -22,6 +20,7 @@ from input_pipeline.corpus.drop import Drop
 from input_pipeline.corpus.minhash import band_keys, jaccard, shingles, signatures
 from input_pipeline.corpus.sources import input_files, read_items
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.output import scratch_folder
 
 MIN_EXAMPLES = 10
 MAX_EXAMPLES = 20_000  # of each sort; the authors had 10,000 junk documents
@@ -124,8 +123,8 @@ def fasttext_model(positive: list[str], negative: list[str]) -> fasttext.FastTex
     most = max(map(len, classes))
     lines = [line for some in classes for line in some * round(most / len(some))]  # both weigh the same
     np.random.default_rng(0).shuffle(lines)
-    with tempfile.TemporaryDirectory() as folder:
-        examples = Path(folder, "examples.txt")
+    with scratch_folder() as folder:
+        examples = folder / "examples.txt"
         examples.write_text("".join(lines))
         epochs = min(100, max(3, UPDATES // len(lines)))
         return fasttext.train_supervised(str(examples), dim=4, lr=1.0, epoch=epochs, thread=1, verbose=0)

@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import logging
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -29,7 +28,8 @@ from input_pipeline.corpus.sources import read_items
 from input_pipeline.corpus.tally import Tally
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
-from input_pipeline.io.storage import make_folder, sizes_in, write_whole
+from input_pipeline.io.output import scratch_folder, write_whole
+from input_pipeline.io.storage import make_folder, sizes_in
 
 FORMAT = 1
 WORK = ".unfinished"
@@ -203,7 +203,7 @@ def _claimed(folder: epath.Path, settings: dict[str, Any]) -> Iterator[Path]:
     make_folder(work)
     with contextlib.ExitStack() as stack:
         if is_remote(folder):
-            spill = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            spill = stack.enter_context(scratch_folder())
         else:
             try:
                 stack.enter_context(filelock.FileLock(work / "lock", blocking=False))

@@ -9,7 +9,7 @@ import orjson
 import zstandard
 from etils import epath
 
-from input_pipeline.io.storage import write_whole
+from input_pipeline.io.output import write_whole
 
 Record = dict[str, Any]
 

@@ -18,7 +18,7 @@ from input_pipeline.dataset import tfds_format
 from input_pipeline.dataset.hash_table import ENTRY, hash_of
 from input_pipeline.dataset.prepared import SHARDS, Shard, token_dtype
 from input_pipeline.io.grouping import in_groups
-from input_pipeline.io.storage import write_whole
+from input_pipeline.io.output import drafts_removed_on_sigterm, write_whole
 from input_pipeline.readers.text_files import TextFile
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 
@@ -58,7 +58,11 @@ class Group:
         """This thread reads, a pool encodes outside Python's lock, and one more thread writes."""
         texts = (text for file in self.files for text in file.texts(skip_bad))
         names = []
-        with ThreadPoolExecutor(threads) as encoders, ThreadPoolExecutor(1) as writer:
+        with (
+            drafts_removed_on_sigterm(),
+            ThreadPoolExecutor(threads) as encoders,
+            ThreadPoolExecutor(1) as writer,
+        ):
             writing = writer.submit(lambda: None)
             for number, batches in enumerate(_shards(texts)):
                 names.append(f"{self.name}-{number:05d}")

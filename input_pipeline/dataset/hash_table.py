@@ -4,15 +4,14 @@ A few small reads then give a random sample (the first entries) or every copy of
 """
 
 import hashlib
-import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from etils import epath
 
-from input_pipeline.io.storage import read_range, scratch_folder, whole_file, write_whole
+from input_pipeline.io.output import scratch_folder, whole_file, write_whole
+from input_pipeline.io.storage import read_range
 
 ENTRY = np.dtype([("hash", "<u8"), ("start", "<i8"), ("length", "<i4")])  # in tokens, with the end token
 TABLE, FENCES = "by-hash.table", "by-hash.fences"
@@ -32,9 +31,9 @@ def write_table(folder: epath.Path, shards: Iterable[np.ndarray], count: int) ->
     with (
         whole_file(folder / TABLE) as draft,
         draft.open("wb") as table,
-        tempfile.TemporaryDirectory(prefix=".", dir=scratch_folder(folder)) as scratch,
+        scratch_folder(folder) as scratch,
     ):
-        buckets = [Path(scratch, str(bucket)) for bucket in range(1 << bits)]
+        buckets = [scratch / str(bucket) for bucket in range(1 << bits)]
         for entries in map(_sorted, shards):
             for bucket, part in zip(
                 buckets, np.split(entries, entries["hash"].searchsorted(lowest)), strict=True

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
 
 import numpy as np
 from etils import epath
@@ -13,8 +14,9 @@ from input_pipeline.dataset import hash_table, tfds_format
 from input_pipeline.dataset.groups import Group, make_groups, signature
 from input_pipeline.dataset.prepared import FORMAT, MANIFEST, SHARDS, Prepared, Shard, token_dtype
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import PREPARE_JOB, exists
-from input_pipeline.io.storage import make_folder, sizes_in, write_whole
+from input_pipeline.io.files import PREPARE_JOB, exists, is_remote
+from input_pipeline.io.output import sweep, write_whole
+from input_pipeline.io.storage import make_folder, sizes_in
 from input_pipeline.io.workers import process_pool, usable_cores
 from input_pipeline.readers.text_files import TextFile, no_text_error
 from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
@@ -41,6 +43,8 @@ def prepare(
     job = signature([file.version for file in files], asked)
     if exists(out) and not out.is_dir():
         raise UserError(f"{out} is a file; choose a new or empty folder")
+    for folder in () if is_remote(out) else (out, out / SHARDS):
+        sweep(Path(folder))
     present = sizes_in(out)
     if present and PREPARE_JOB not in present:
         raise UserError(f"{out} holds files that prepare did not write; choose a new or empty folder")

@@ -14,7 +14,8 @@ from input_pipeline.dataset.prepare import prepare
 from input_pipeline.dataset.prepared import FORMAT, MANIFEST, Prepared
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import PREPARE_JOB, as_path, exists, identity, is_remote
-from input_pipeline.io.storage import cache_folder, make_folder, write_whole
+from input_pipeline.io.output import write_whole
+from input_pipeline.io.storage import cache_folder, make_folder
 from input_pipeline.readers.text_files import TextFile, find_text_files
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from input_pipeline.tokenizer.vocabulary import train_tokenizer

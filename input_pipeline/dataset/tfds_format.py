@@ -2,9 +2,7 @@
 
 import functools
 import os
-import shutil
 import struct
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from etils import epath
 
 from input_pipeline.io.errors import EmptyInputError, UserError
 from input_pipeline.io.files import is_remote
-from input_pipeline.io.storage import whole_file, write_whole
+from input_pipeline.io.output import scratch_folder, whole_file, write_whole
 from input_pipeline.readers.documents import Document, OnBad
 
 PREFIX = "tfds://"
@@ -49,9 +47,9 @@ def write_records(path: epath.Path, documents: Iterable[bytes]) -> None:
 def write_metadata(folder: epath.Path, dtype: np.dtype, record_counts: Sequence[int], size: int) -> None:
     tfds = _tfds()
     ids = tfds.features.Tensor(shape=(None,), dtype=dtype.type, encoding="bytes")
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         info = tfds.core.DatasetInfo(
-            builder=tfds.core.DatasetIdentity(_NAME, tfds.core.Version("1.0.0"), scratch, __name__),
+            builder=tfds.core.DatasetIdentity(_NAME, tfds.core.Version("1.0.0"), str(scratch), __name__),
             description="Whole documents as ids of tokenizer.model, each closed by the end token.",
             features=tfds.features.FeaturesDict({"ids": ids}),
             disable_shuffling=True,
@@ -59,7 +57,7 @@ def write_metadata(folder: epath.Path, dtype: np.dtype, record_counts: Sequence[
         info.set_file_format("array_record")
         info.set_splits(tfds.core.SplitDict([tfds.core.SplitInfo("train", list(record_counts), size)]))
         info.write_to_directory(scratch)
-        for file in Path(scratch).iterdir():
+        for file in scratch.iterdir():
             write_whole(folder / file.name, file.read_bytes())
 
 
@@ -109,12 +107,8 @@ def _documents(
 def _array_records(path: epath.Path) -> Iterator[bytes]:
     from array_record.python.array_record_module import ArrayRecordReader
 
-    with tempfile.NamedTemporaryFile() as copy:
-        if is_remote(path):
-            with path.open("rb") as file:
-                shutil.copyfileobj(file, copy)
-            copy.flush()
-        reader = ArrayRecordReader(copy.name if is_remote(path) else str(path))
+    with scratch_folder() as scratch:
+        reader = ArrayRecordReader(str(path.copy(scratch / "records") if is_remote(path) else path))
         count = reader.num_records()
         for start in range(0, count, 1024):
             yield from reader.read(start, min(start + 1024, count))

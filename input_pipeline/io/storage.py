@@ -1,10 +1,6 @@
 """What stored files need of a disk or an object store, beyond what `epath` offers."""
 
 import os
-import tempfile
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,34 +14,8 @@ def cache_folder() -> epath.Path:
     return epath.Path(os.environ.get("PANGU_CACHE") or "~/.cache/pangu-jax").expanduser()
 
 
-@contextmanager
-def whole_file(path: epath.Path) -> Iterator[Path]:
-    """A local file to fill. It appears at `path` only when it is whole."""
-    draft = Path(scratch_folder(path.parent)) / f".{uuid.uuid4().hex}.partial"
-    try:
-        yield draft
-        if is_remote(path):
-            _store(path).put_file(str(draft), str(path))
-        else:
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
-    except OSError as error:
-        raise UserError(
-            f"{path}: cannot be written ({error.strerror or error}). "
-            "Nothing is lost: mend that, and run the same command again"
-        ) from None
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def write_whole(path: epath.Path, data: bytes) -> None:
-    with whole_file(path) as draft:
-        draft.write_bytes(data)
-
-
-def scratch_folder(near: epath.Path) -> str:
-    return tempfile.gettempdir() if is_remote(near) else str(near)
+def upload(file: Path, path: epath.Path) -> None:
+    _store(path).put_file(str(file), str(path))
 
 
 def make_folder(path: epath.Path) -> None:
@@ -93,3 +63,9 @@ def _store(path: epath.Path | str) -> Any:
     import fsspec
 
     return fsspec.filesystem(str(path).partition("://")[0])
+
+
+def write_whole(path: epath.Path, data: bytes) -> None:
+    from input_pipeline.io import output
+
+    output.write_whole(path, data)

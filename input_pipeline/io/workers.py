@@ -10,6 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.output import remove_drafts_and_die
 
 
 def usable_cores() -> int:
@@ -32,7 +33,8 @@ def _end_with_parent() -> None:
     def watch() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
-            os._exit(1)
+            remove_drafts_and_die(signal.SIGTERM)
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback
+    for number in (signal.SIGINT, signal.SIGTERM):  # Ctrl-C ends it without a traceback
+        signal.signal(number, remove_drafts_and_die)
     threading.Thread(target=watch, daemon=True).start()

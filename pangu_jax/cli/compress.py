@@ -25,15 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from input_pipeline.io.files import as_path
+    from input_pipeline.io.output import require_unused
     from pangu_jax.inference.api import LanguageModel
     from pangu_jax.inference.loading import stored_bytes
-    from pangu_jax.ports.output import require_unused
     from pangu_jax.quantization.compress import compress, perplexity
-    from pangu_jax.storage.model_folder import UNFINISHED, open_model
+    from pangu_jax.storage.model_folder import open_model
 
     original = open_model(args.model)
-    if not (as_path(args.out) / UNFINISHED).exists():
-        require_unused(as_path(args.out))
+    require_unused(as_path(args.out))
     texts, room = [], args.max_tokens
     if args.input:  # first, so that bad text is refused before anything is written
         model = LanguageModel(original, streams=1)

@@ -26,7 +26,8 @@ def run(args: argparse.Namespace) -> None:
     require_extra("corpus", *CORPUS_MODULES, "fasttext")
     from input_pipeline.corpus import classifiers, filter_training
     from input_pipeline.io.files import as_path
-    from input_pipeline.io.storage import make_folder, write_whole
+    from input_pipeline.io.output import write_whole
+    from input_pipeline.io.storage import make_folder
 
     good = filter_training.read_examples(args.good)
     spam = filter_training.read_examples(args.spam) if args.spam else None

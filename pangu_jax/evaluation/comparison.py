@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from etils import epath
 
-from input_pipeline.io.storage import write_whole
+from input_pipeline.io.output import write_whole
 from pangu_jax.columns import aligned
 from pangu_jax.evaluation.item import Outcome
 from pangu_jax.evaluation.metrics import PERPLEXITY, Metric, jackknife_error

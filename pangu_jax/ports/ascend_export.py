@@ -17,6 +17,7 @@ from ascend_bridge.tensors import LazyTensor
 from input_pipeline.dataset import rows, synthetic
 from input_pipeline.dataset.training_data import TrainingData
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.output import require_unused, whole_folder
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import Config, ParallelConfig
 from pangu_jax.config.files import checked
@@ -26,7 +27,6 @@ from pangu_jax.planning import plan_for_hardware
 from pangu_jax.ports.ascend_check import add_self_check
 from pangu_jax.ports.ascend_import import GROUPS, RECORD
 from pangu_jax.ports.models import lazy, weights_of
-from pangu_jax.ports.output import require_unused, whole_folder
 from pangu_jax.storage.checkpoints import Checkpoint
 from pangu_jax.storage.model_folder import open_model, split_step
 from pangu_jax.storage.run_folder import RunFolder, RunRecord

@@ -9,9 +9,9 @@ from etils import epath
 from ascend_bridge.returned import read_returned
 from ascend_bridge.runner.plan import MOMENTS
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.output import require_unused, whole_folder
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config.overrides import override
-from pangu_jax.ports.output import require_unused, whole_folder
 from pangu_jax.storage.checkpoint_writer import CheckpointWriter
 from pangu_jax.storage.run_folder import MANIFEST, RunFolder
 

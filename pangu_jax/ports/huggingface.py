@@ -14,10 +14,10 @@ from ascend_bridge.naming import Naming
 from ascend_bridge.tensor_files import TensorFile, write_safetensors
 from ascend_bridge.tensors import LazyTensor
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.output import whole_folder
 from input_pipeline.tokenizer.tokenizer import FILE_NAME
 from pangu_jax.ports import torch_files
 from pangu_jax.ports.models import DROPOUTS, Imported, read_settings, weights_of, write_settings
-from pangu_jax.ports.output import whole_folder
 from pangu_jax.storage.model_folder import StoredModel
 
 NAMING = Naming(

@@ -17,10 +17,10 @@ from ascend_bridge.runner.shape import ONTO_RESIDUAL
 from ascend_bridge.tensors import LazyTensor, listed, require_shapes
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.extras import require_extra
+from input_pipeline.io.output import whole_folder
 from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
 from pangu_jax.ports import torch_files
 from pangu_jax.ports.models import DROPOUTS, Imported, read_settings, weights_of, write_settings
-from pangu_jax.ports.output import whole_folder
 from pangu_jax.storage.model_folder import StoredModel
 from partitioning.plan import divisors
 

@@ -6,7 +6,7 @@ from typing import Any
 from etils import epath
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.storage import write_whole
+from input_pipeline.io.output import write_whole
 from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
 
 FORMAT_VERSION = 1

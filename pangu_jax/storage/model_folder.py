@@ -11,7 +11,7 @@ from ascend_bridge.runner.shape import ModelShape
 from ascend_bridge.tensor_files import SafetensorsWriter
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path, exists
-from input_pipeline.io.storage import make_folder, whole_file
+from input_pipeline.io.output import send_ahead, whole_folder
 from input_pipeline.readers.decoding import PathLike
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import ModelConfig
@@ -22,7 +22,6 @@ from pangu_jax.storage.run_folder import RunFolder
 from pangu_jax.storage.safetensors_file import read_tensors
 
 MANIFEST = "model.json"
-UNFINISHED = ".unfinished-model"  # marks a folder as ours to write again
 FILE_BYTES = 256 * 2**20
 
 
@@ -75,33 +74,22 @@ def write_model(
     quantization: dict[str, Any] | None = None,
 ) -> None:
     """Takes the tensors one at a time, and leaves nothing behind if it fails."""
-    folder = as_path(out)
-    existed = folder.exists()
-    if existed and not (folder / UNFINISHED).exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists; choose a new folder, or remove it first")
-    make_folder(folder)
-    (folder / UNFINISHED).write_text("")
     files: list[str] = []
-    try:
-        shapes: dict[str, tuple[int, ...]] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+    with whole_folder(as_path(out), MANIFEST) as draft:
         for tensors in _in_files(weights):
             files.append(f"weights-{len(files):05d}.safetensors")
-            with whole_file(folder / files[-1]) as draft:
-                writer = SafetensorsWriter(draft, {n: (x.shape, x.dtype) for n, x in tensors.items()}, {})
-                for name in tensors:
-                    writer.append(name, tensors[name])
+            writer = SafetensorsWriter(
+                draft / files[-1], {n: (x.shape, x.dtype) for n, x in tensors.items()}, {}
+            )
+            for name in tensors:
+                writer.append(name, tensors[name])
+            send_ahead(draft)
             shapes |= {name: x.shape for name, x in tensors.items()}
         if quantization is None:
             check_shapes(config, shapes, "the source")
         fields = {"model": flatten(config), "end_id": end_id, "pad_id": pad_id, "quantization": quantization}
-        write_manifest(folder / MANIFEST, fields | {"files": files}, tokenizer)
-    except BaseException:
-        for name in (*files, UNFINISHED):
-            (folder / name).unlink(missing_ok=True)
-        if not existed:
-            folder.rmtree(missing_ok=True)
-        raise
-    (folder / UNFINISHED).unlink()
+        write_manifest(epath.Path(draft, MANIFEST), fields | {"files": files}, tokenizer)
 
 
 def check_shapes(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]], source: str) -> None:

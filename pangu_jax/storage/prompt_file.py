@@ -9,7 +9,7 @@ from etils import epath
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import exists, identity
-from input_pipeline.io.storage import write_whole
+from input_pipeline.io.output import write_whole
 from input_pipeline.readers.decoding import PathLike
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.storage.manifest import FORMAT_VERSION

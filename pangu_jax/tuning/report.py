@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from input_pipeline.io.storage import write_whole
+from input_pipeline.io.output import write_whole
 from pangu_jax.columns import aligned
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.storage.manifest import FORMAT_VERSION

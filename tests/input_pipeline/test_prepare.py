@@ -258,3 +258,28 @@ data.rows(0, 1, 2, 8)
 assert not {{"jax", "numba"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
+
+
+PAUSED_IN_A_SHARD = """
+import os, sys, threading
+from pangu_jax import cli
+def fsync(_):
+    if threading.current_thread() is not threading.main_thread():
+        print(flush=True); sys.stdin.read()
+os.fsync = fsync
+cli.main(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_command_leaves_no_draft_for_good(tmp_path, sample_tokenizer, number):
+    (tmp_path / "model").write_bytes(sample_tokenizer.model_bytes)
+    flags = (f"--input={SAMPLE}", f"--out={tmp_path}/out", f"--tokenizer={tmp_path}/model")
+    command = [sys.executable, "-c", PAUSED_IN_A_SHARD, "prepare", *flags]
+    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        process.send_signal(number)
+        process.wait()
+    assert bool(list(tmp_path.rglob(".*"))) == (number == signal.SIGKILL)
+    run(SAMPLE, tmp_path / "out", sample_tokenizer)
+    assert not list(tmp_path.rglob(".*"))
