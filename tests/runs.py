@@ -61,3 +61,15 @@ def stored(workdir, step=None):
     return {
         f"{group}.{name}": np.asarray(x) for group in groups for name, x in checkpoint.group(group).items()
     }
+
+
+def damage(checkpoint, kind):
+    """Harms the largest file of values, or the list of tensors."""
+    files = (file for file in checkpoint.rglob("*/*") if file.is_file())
+    file = checkpoint / "_METADATA" if kind == "index" else max(files, key=lambda x: x.stat().st_size)
+    content, middle = file.read_bytes(), file.stat().st_size // 2
+    file.unlink()
+    if kind == "flip":
+        file.write_bytes(content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :])
+    elif kind != "lose":
+        file.write_bytes(content[:middle])

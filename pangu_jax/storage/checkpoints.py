@@ -5,10 +5,15 @@ are `weights.NAME`, `first_moment.NAME`, `second_moment.NAME`, and the scalars `
 `loss_scale.scale` and `loss_scale.calm_steps`.
 """
 
+import fcntl
 import json
+import logging
 import os
-from contextlib import suppress
-from dataclasses import dataclass
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,46 +21,65 @@ from etils import epath
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
-from pangu_jax.storage.zarr_tensor import ZarrTensor
+from pangu_jax.storage.zarr_tensor import DamagedError, ZarrTensor
 
 COMMIT_FILE = "commit_success.txt"
 
+logger = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
+
 class Checkpoint:
-    path: epath.Path
+    """Where the file system has locks, the run does not prune it while it or one of its tensors is in use."""
 
-    @property
-    def step(self) -> int:
-        return int(self.path.name)
+    def __init__(self, path: epath.Path) -> None:
+        self.path, self.step = path, int(path.name)
+        if not is_remote(path):
+            with suppress(OSError):
+                descriptor = os.open(path / COMMIT_FILE, os.O_RDONLY)
+                weakref.finalize(self, os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
 
     @property
     def validation_loss(self) -> float | None:
-        return self._field("_CHECKPOINT_METADATA", "custom_metadata").get("validation_loss")
+        """Unknown, with a warning, if only this note is damaged."""
+        try:
+            return _validation_loss(self.path)
+        except DamagedError as error:
+            logger.warning("%s", error)
+            return None
+
+    @cached_property
+    def names(self) -> list[str]:
+        with self._reading(), _json_in(self.path / "_METADATA") as metadata:
+            return [str(leaf["key_metadata"][0]["key"]) for leaf in metadata["tree_metadata"].values()]
 
     def tensor(self, name: str) -> ZarrTensor:
-        return ZarrTensor(self.path / name)
+        if name not in self.names:
+            raise UserError(f"{self.path} lacks the tensor {name}")
+        return ZarrTensor(self.path / name, self._reading)
 
     def group(self, group: str) -> dict[str, ZarrTensor]:
         """The tensors `group.NAME`, by NAME."""
-        leaves = self._field("_METADATA", "tree_metadata").values()
-        try:
-            names = [str(leaf["key_metadata"][0]["key"]) for leaf in leaves]
-        except (LookupError, TypeError):
-            raise UserError(f"{self.path / '_METADATA'} is damaged") from None
-        prefix = f"{group}."
-        return {name.removeprefix(prefix): self.tensor(name) for name in names if name.startswith(prefix)}
+        names = (name for name in self.names if name.startswith(f"{group}."))
+        return {name.removeprefix(f"{group}."): self.tensor(name) for name in names}
 
-    def _field(self, file: str, name: str) -> dict[str, Any]:
-        with suppress(ValueError, KeyError, TypeError):
-            if isinstance(value := json.loads((self.path / file).read_bytes())[name], dict):
-                return value
-        raise UserError(f"{self.path / file} is damaged")
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedError:
+            if (self.path / COMMIT_FILE).exists():
+                raise
+            raise UserError(
+                f"{self.path} was removed while it was being read, as a run that is still training does "
+                "with its older checkpoints; try again, or raise the run's train.keep_checkpoints"
+            ) from None
 
 
 @dataclass(frozen=True)
 class Checkpoints:
     path: epath.Path
+    _unranked: set[int] = field(default_factory=set, compare=False)  # their validation loss is unreadable
 
     def steps(self) -> list[int]:
         return [step for step in self._begun() if (self.path_of(step) / COMMIT_FILE).exists()]
@@ -79,13 +103,17 @@ class Checkpoints:
         return unfinished
 
     def prune(self, keep: int) -> None:
-        """Keeps the newest, and the best by validation loss."""
-        steps = self.steps()
-        losses = {step: Checkpoint(self.path_of(step)).validation_loss for step in steps}
+        """Keeps the newest, the best by validation loss, and any that is being read."""
+        steps, losses = self.steps(), {}
+        for step in set(steps) - self._unranked:
+            try:
+                losses[step] = _validation_loss(self.path_of(step))
+            except DamagedError as error:
+                logger.warning("%s, so that checkpoint may be the best one, and is not pruned", error)
+                self._unranked.add(step)
         _, best = min(((loss, step) for step, loss in losses.items() if loss is not None), default=(0, None))
         for step in steps[:-keep]:
-            if step != best:
-                (self.path_of(step) / COMMIT_FILE).unlink()  # first, so that half of one never counts
+            if step in losses and step != best and _uncommit(self.path_of(step) / COMMIT_FILE):
                 _remove(self.path_of(step))
 
     def set_aside_after(self, step: int) -> epath.Path | None:
@@ -102,6 +130,37 @@ class Checkpoints:
     def _begun(self) -> list[int]:
         folders = self.path.iterdir() if self.path.exists() else ()
         return sorted(int(folder.name) for folder in folders if folder.name.isdecimal())
+
+
+@contextmanager
+def _json_in(file: epath.Path) -> Iterator[Any]:
+    """A field that the block does not find is damage too."""
+    try:
+        yield json.loads(file.read_bytes())
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+        raise DamagedError(f"{file} is damaged") from None
+
+
+def _validation_loss(checkpoint: epath.Path) -> float | None:
+    with _json_in(checkpoint / "_CHECKPOINT_METADATA") as metadata:
+        loss = metadata["custom_metadata"].get("validation_loss")
+        return None if loss is None else float(loss)
+
+
+def _uncommit(commit_file: epath.Path) -> bool:
+    """The first step of a removal, so that half a checkpoint never counts. False if a reader holds it."""
+    if is_remote(commit_file):
+        commit_file.unlink()
+        return True
+    with Path(commit_file).open("r+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:  # this file system has no locks
+            pass
+        commit_file.unlink()
+    return True
 
 
 def _remove(folder: epath.Path) -> None:

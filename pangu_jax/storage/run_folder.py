@@ -23,7 +23,7 @@ CLAIM = ".pangu-run"  # marks the folder as ours before anything else is in it
 
 
 class Base(NamedTuple):
-    """The model that prompt vectors were tuned on."""
+    """The model that a run started from."""
 
     location: str
     fingerprint: str
@@ -37,7 +37,12 @@ class RunRecord:
     tokenizer: Tokenizer | None
     end_id: int | None
     pad_id: int | None
-    frozen_base: Base | None = None  # of prompt tuning, whose checkpoints hold the vectors alone
+    base: Base | None = None  # of `train.init_from`
+
+    @property
+    def frozen_base(self) -> Base | None:
+        """Of prompt tuning, whose checkpoints hold the vectors alone."""
+        return self.base if self.config.tune.learned_vectors else None
 
 
 class RunFolder:
@@ -48,6 +53,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.prompt_file = self.path / "prompt.safetensors"
+        self.base = self.path / "base"
         self.report = self.path / "report.json"
         self._lease = Lease(self.path) if is_remote(self.path) else None
 
@@ -58,13 +64,13 @@ class RunFolder:
         path = self.path / MANIFEST
         fields, tokenizer = read_manifest(path, config=dict, chosen=dict, data=dict, **SPECIAL_IDS)
         config, chosen = override(Config(), fields["config"]), fields["chosen"]
-        match fields.get("frozen_base"):
+        match fields.get("base", fields.get("frozen_base")):  # the second is version 1's
             case None:
                 base = None
             case [str(location), str(fingerprint)]:
                 base = Base(location, fingerprint)
             case _:
-                raise UserError(f"{path} is damaged: its frozen_base is of the wrong kind")
+                raise UserError(f"{path} is damaged: its base is of the wrong kind")
         return RunRecord(config, chosen, fields["data"], tokenizer, fields["end_id"], fields["pad_id"], base)
 
     def recipe_to_resume(self) -> Config:
@@ -78,7 +84,7 @@ class RunFolder:
             "chosen": record.chosen,
             "data": record.data,
         }
-        fields |= {"end_id": record.end_id, "pad_id": record.pad_id, "frozen_base": record.frozen_base}
+        fields |= {"end_id": record.end_id, "pad_id": record.pad_id, "base": record.base}
         write_manifest(self.path / MANIFEST, fields, record.tokenizer)
 
     def check_is_ours(self) -> None:

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +14,19 @@ from etils import epath
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
 
+# TensorStore's status codes for bad bytes. An outage or a lack of permission has others.
+DAMAGE_CODES = ("DATA_LOSS", "NOT_FOUND", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE")
+
+
+class DamagedError(UserError):
+    """The stored bytes are wrong or missing, so reading them again will not help."""
+
 
 class ZarrTensor:
     """Opened at first use, since a host under a pipeline needs few of a checkpoint's tensors."""
 
-    def __init__(self, path: epath.Path) -> None:
-        self.path = path
+    def __init__(self, path: epath.Path, reading: Callable[[], AbstractContextManager] = nullcontext) -> None:
+        self.path, self._reading = path, reading
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -30,7 +37,7 @@ class ZarrTensor:
         return self._store.dtype.numpy_dtype
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        with _explaining(f"{self.path} is damaged"):
+        with self._reading(), _explaining(self.path, "read"):
             return self._store[index].read().result()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -44,7 +51,7 @@ class ZarrTensor:
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
             "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
         }
-        with _explaining(f"cannot write {self.path}"):
+        with _explaining(self.path, "write"):
             spec = self._spec | {"metadata": metadata, "store_data_equal_to_fill_value": True}
             store = tensorstore.open(spec, create=True, open=True, dtype=blocks[0][1].dtype).result()
             for write in [
@@ -54,7 +61,7 @@ class ZarrTensor:
 
     @cached_property
     def _store(self) -> Any:
-        with _explaining(f"{self.path} is damaged"):
+        with self._reading(), _explaining(self.path, "read"):
             # By default a lost block would be read as zeros.
             return tensorstore.open(self._spec | {"fill_missing_data_reads": False}, read=True).result()
 
@@ -79,10 +86,12 @@ def _key_value_store(path: epath.Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _explaining(problem: str) -> Iterator[None]:
+def _explaining(path: epath.Path, action: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         errno = re.search(r"os_error_code='(\d+)'", str(error))
         cause = os.strerror(int(errno[1])) if errno else re.split(r" \[(source|tensorstore)", str(error))[0]
-        raise UserError(f"{problem}: {cause}") from None
+        if action == "read" and str(error).startswith(DAMAGE_CODES) and not errno:
+            raise DamagedError(f"{path} is damaged: {cause}") from None
+        raise UserError(f"cannot {action} {path}: {cause}") from None

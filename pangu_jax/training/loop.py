@@ -1,10 +1,8 @@
 """The training loop."""
 
-import signal
-import threading
+import logging
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 
 import jax
@@ -12,12 +10,16 @@ import numpy as np
 
 from input_pipeline.dataset.rows import Rows
 from input_pipeline.dataset.training_data import TrainingData
+from input_pipeline.io.errors import UserError
 from pangu_jax.storage.checkpoint_writer import CheckpointWriter
 from pangu_jax.training.monitor import Monitor
 from pangu_jax.training.optimizer import learning_rate
 from pangu_jax.training.saved_state import to_tensors
 from pangu_jax.training.step import Trainer, TrainState
+from pangu_jax.training.stopping import StopRequest
 from partitioning.hosts import Ballot
+
+logger = logging.getLogger(__name__)
 
 
 def run_steps(
@@ -27,8 +29,9 @@ def run_steps(
     steps: range,
     monitor: Monitor,
     writer: CheckpointWriter,
+    stop_request: StopRequest,
 ) -> tuple[int, TrainState]:
-    """Trains until the last of `steps` or a signal, saves, and returns the step and state reached."""
+    """Trains until the last of `steps` or a request to stop, and saves. Returns where it got to."""
     config, placement = trainer.config, trainer.placement
     train, seq_len = config.train, config.model.seq_len
     assert train.steps is not None
@@ -38,8 +41,13 @@ def run_steps(
     validation_rows = data.validation_rows(seq_len, train.eval_rows)
     ballot, next_save = Ballot(placement.mesh), time.monotonic() + train.checkpoint_minutes * 60
 
-    with closing(batches), _stop_on_signal() as signalled:
-        for step, rows in zip(steps, batches, strict=True):
+    def validate(state: TrainState) -> float | None:
+        with stop_request.deferring_errors():
+            return validation_loss(trainer, state, validation_rows)
+        return None
+
+    with closing(batches):
+        for step, rows in zip(steps, stop_request.looking_ahead(batches), strict=False):
             monitor.catch_up_if_ready()
             rate, metrics = learning_rate(config.optimizer, step, train.steps), None
             if step not in train.skip_steps:
@@ -48,19 +56,34 @@ def run_steps(
 
             validation = None
             if len(validation_rows.ids) and (step % train.eval_every == 0 or step == train.steps):
-                validation = monitor.catch_up(partial(validation_loss, trainer, state, validation_rows))
+                validation = monitor.catch_up(partial(validate, state))
 
-            stop, overdue = ballot.any(signalled.is_set(), time.monotonic() > next_save)
+            stop, overdue = ballot.any(stop_request.is_set, time.monotonic() > next_save)
             if stop or overdue or step % train.checkpoint_every == 0 or step == steps[-1]:
                 monitor.catch_up()  # raises if the loss is not finite
                 monitor.make_durable()
-                writer.wait()  # so that the host never holds two copies
-                writer.save(step, to_tensors(trainer, state), validation)
+                _save(writer, trainer, state, step, validation)
                 next_save = time.monotonic() + train.checkpoint_minutes * 60
                 monitor.restart_clock()
             if stop:
                 break
     return step, state
+
+
+def _save(
+    writer: CheckpointWriter, trainer: Trainer, state: TrainState, step: int, loss: float | None
+) -> None:
+    failed = False
+    try:
+        writer.wait()  # so that the host never holds two copies
+    except (UserError, OSError) as error:
+        if jax.process_count() > 1:  # the other hosts are still waiting for this one's share
+            raise
+        logger.warning("%s; trying again with step %d", error, step)
+        failed = True
+    writer.save(step, to_tensors(trainer, state), loss)
+    if failed:  # a second failure ends the run now, and not after more steps that cannot be saved
+        writer.wait()
 
 
 def validation_loss(trainer: Trainer, state: TrainState, rows: Rows) -> float:
@@ -71,22 +94,3 @@ def validation_loss(trainer: Trainer, state: TrainState, rows: Rows) -> float:
         own = Rows(*(x[first:][placement.own_rows(size)] for x in padded))
         total += float(trainer.summed_loss(state.weights, placement.put_rows(own, size)))
     return total / max(float(rows.weights.sum()), 1)
-
-
-@contextmanager
-def _stop_on_signal() -> Iterator[threading.Event]:
-    """SIGTERM or Ctrl-C asks for a save and a stop. A second Ctrl-C does not wait for it."""
-    signalled = threading.Event()
-
-    def handle(number: int, _: object) -> None:
-        if signalled.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        signalled.set()
-
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield signalled
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

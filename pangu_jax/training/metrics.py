@@ -1,10 +1,12 @@
 """Where each step's figures are stored: `metrics.jsonl` and TensorBoard's events."""
 
 import json
+import logging
 import math
 import os
 import struct
 import time
+from pathlib import Path
 from typing import Any
 
 import google_crc32c
@@ -16,6 +18,8 @@ from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
 from input_pipeline.io.storage import make_folder, write_whole
 from pangu_jax.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 class MetricsFiles:
@@ -44,25 +48,34 @@ class MetricsFiles:
 
 
 class GrowingFile:
-    """An object in a store cannot be appended to, so it is written whole, and only when it must last."""
+    """An object in a store cannot be appended to, so it is written whole, and only when it must last.
+
+    A failed write must not cost the run its steps: it warns, and the content goes with the next one.
+    """
 
     def __init__(self, path: epath.Path, start: bytes) -> None:
-        self._path, self._whole = path, bytearray(start if is_remote(path) else b"")
+        self._path, self._held = path, bytearray(start if is_remote(path) else b"")
+        self._warned = False
         write_whole(path, start)
 
     def append(self, content: bytes, durably: bool = False) -> None:
-        if is_remote(self._path):
-            self._whole += content
-            if durably:
-                write_whole(self._path, bytes(self._whole))
-            return
+        self._held += content
         try:
-            with self._path.open("ab") as file:
-                file.write(content)
-                if durably:
-                    os.fsync(file.fileno())
-        except OSError as error:
-            raise UserError(f"cannot write {self._path}: {error.strerror}") from None
+            if not is_remote(self._path):
+                self._append_held(durably)
+            elif durably:
+                write_whole(self._path, bytes(self._held))
+        except (OSError, UserError) as error:
+            if not self._warned:
+                logger.warning("cannot write %s for now: %s", self._path, getattr(error, "strerror", error))
+            self._warned = True
+
+    def _append_held(self, durably: bool) -> None:
+        with Path(self._path).open("ab", buffering=0) as file:
+            while self._held:
+                del self._held[: file.write(self._held)]
+            if durably:
+                os.fsync(file.fileno())
 
 
 def _event(**fields: Any) -> bytes:
@@ -79,6 +92,6 @@ def _checksum(content: bytes) -> int:
 
 def _step_of(line: bytes) -> float:
     try:
-        return json.loads(line)["step"]
+        return int(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):  # cut short by a crash
         return math.inf

@@ -42,7 +42,7 @@ class Monitor:
         if self._pending and self._pending[1] and self._pending[1].loss.is_ready():
             self.catch_up()
 
-    def catch_up(self, validate: Callable[[], float] | None = None) -> float | None:
+    def catch_up(self, validate: Callable[[], float | None] | None = None) -> float | None:
         """Waits for the last step, checks it, and reports it with the loss that `validate()` gives."""
         if self._pending is None:
             return None
@@ -58,8 +58,8 @@ class Monitor:
                 line["loss_scale"] = float(metrics.loss_scale)
             else:
                 self._check(line, "grad_norm")
-        if validate:
-            line["validation_loss"] = validate()
+        if validate and (loss := validate()) is not None:
+            line["validation_loss"] = loss
             self._check(line, "validation_loss")
         self.restart_clock()
         if self._reports:

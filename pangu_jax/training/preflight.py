@@ -11,12 +11,10 @@ import jax
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
-from pangu_jax.config import Config
 from pangu_jax.model.weights import stored_shapes
 from pangu_jax.storage.run_folder import RunFolder
+from pangu_jax.training.step import Trainer
 from partitioning.hosts import from_all_hosts
-
-BYTES_A_WEIGHT = 12  # itself and two moments, in float32
 
 
 @contextmanager
@@ -31,14 +29,14 @@ def on_every_host(action: str) -> Iterator[None]:
     if failure:
         raise failure
     if failed:
-        raise UserError(f"host {_few(failed)} could not {action}; the reason is in its output")
+        raise UserError(f"host {few_hosts(failed)} could not {action}; the reason is in its output")
 
 
 def check_hosts_agree(facts: dict[str, object]) -> None:
     digests = from_all_hosts([zlib.crc32(repr(fact).encode()) for fact in facts.values()])
     for name, column in zip(facts, digests.T, strict=True):
         if others := (column != column[0]).nonzero()[0].tolist():
-            raise UserError(f"host {_few(others)} does not see the same {name} as host 0")
+            raise UserError(f"host {few_hosts(others)} does not see the same {name} as host 0")
 
 
 def check_shared(run: RunFolder) -> None:
@@ -54,16 +52,18 @@ def check_shared(run: RunFolder) -> None:
         probe.unlink()
     if blind:
         raise UserError(
-            f"host {_few(blind)} cannot see the run folder that host 0 writes; "
+            f"host {few_hosts(blind)} cannot see the run folder that host 0 writes; "
             "put --workdir on a shared file system, or on gs:// or s3://"
         )
 
 
-def check_free_space(run: RunFolder, config: Config, steps: range) -> None:
+def check_free_space(run: RunFolder, trainer: Trainer, steps: range) -> None:
     if is_remote(run.path):
         return
+    config = trainer.config
     vectors = config.tune.learned_vectors * config.model.hidden_size
-    size = BYTES_A_WEIGHT * (vectors or sum(map(math.prod, stored_shapes(config.model).values())))
+    size = 4 * (vectors or sum(map(math.prod, stored_shapes(config.model).values())))  # in float32
+    size += sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(trainer.state_shapes.optimizer))
     held = len(run.checkpoints.steps())
     planned = math.ceil(len(steps) / config.train.checkpoint_every)
     # The newest few and the best stay while the next is written. A signal or the clock can add a save.
@@ -75,5 +75,5 @@ def check_free_space(run: RunFolder, config: Config, steps: range) -> None:
         )
 
 
-def _few(hosts: list[int]) -> str:
+def few_hosts(hosts: list[int]) -> str:
     return ", ".join(map(str, hosts[:8])) + (f" and {len(hosts) - 8} more" if len(hosts) > 8 else "")

@@ -95,7 +95,7 @@ def test_going_back_and_skipping_a_batch(train_on, copy, unbroken):
     train_on(1, run_config(train__skip_steps="7"), copy, resume_from=5, stop_at=7)
     assert losses(copy) == [*losses(unbroken)[:6], None]
     assert stored(copy, 7)["optimizer.count"] == 6
-    assert sorted(path.name for path in (copy / "set_aside/1").iterdir()) == ["10", "15"]
+    assert sorted(path.name for path in (copy / "set_aside/1").iterdir()) == ["10", "15", "metrics.jsonl"]
     with pytest.raises(UserError, match=r"no checkpoint of step 6; it has steps \[5, 7\]"):
         train_on(1, run_config(), copy, resume_from=6)
 
