@@ -18,11 +18,12 @@ from pangu_jax.inference import loading
 from pangu_jax.inference.backend import Backend
 from pangu_jax.inference.batch import Batch, Counts
 from pangu_jax.inference.decoder import cache_shape
-from pangu_jax.inference.devices import GPU_MEMORY_SHARE, spread
+from pangu_jax.inference.devices import spread
 from pangu_jax.inference.forward import Forward
 from pangu_jax.kernels.xla.paged_attention import Cache
 from pangu_jax.model.weights import stored_shapes
 from pangu_jax.quantization.codes import GROUP, QuantizedTensor, is_transposed
+from pangu_jax.runtime import GPU_MEMORY_SHARE
 from pangu_jax.storage.model_folder import StoredModel
 from partitioning.absent_chips import absent_mesh
 from partitioning.plan import Plan

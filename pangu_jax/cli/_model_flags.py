@@ -43,7 +43,9 @@ def add_model_flags(parser: argparse.ArgumentParser, several_prompts: bool = Fal
 
 def load_model(args: argparse.Namespace, **instead: Any) -> "LanguageModel":
     from pangu_jax import load
+    from pangu_jax.runtime import use_compilation_cache
 
+    use_compilation_cache()
     names = "model", "prompt_vectors", "tensor", "streams", "cache_tokens"
     return load(**{name: getattr(args, name) for name in names} | instead)
 

@@ -4,10 +4,9 @@ import copy
 import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -15,11 +14,12 @@ import numpy as np
 from input_pipeline.io.errors import UserError
 from input_pipeline.readers.decoding import PathLike
 from pangu_jax.inference.decoder import Decoder
-from pangu_jax.inference.devices import choose_backend, prepare_jax, spread
+from pangu_jax.inference.devices import choose_backend, spread
 from pangu_jax.inference.engine import Engine
 from pangu_jax.inference.request import Completion, Score, SettingError, Settings
 from pangu_jax.inference.scoring import Scored, in_tree_order
 from pangu_jax.inference.stream import Stream
+from pangu_jax.runtime import compilation_cache, start_jax_for_inference
 from pangu_jax.storage.model_folder import StoredModel
 from pangu_jax.storage.prompt_file import open_prompted, vectors_for
 
@@ -48,7 +48,7 @@ class LanguageModel:
         """
         if not 1 <= streams <= MAX_STREAMS:
             raise SettingError("streams", f"must be from 1 to {MAX_STREAMS}, not {streams}")
-        prepare_jax()
+        start_jax_for_inference()
         stored, own = (model, None) if isinstance(model, StoredModel) else open_prompted(model)
         named = prompt_vectors if isinstance(prompt_vectors, Mapping) else {}
         if prompt_vectors is not None and not isinstance(prompt_vectors, Mapping):
@@ -62,7 +62,6 @@ class LanguageModel:
         self.engines = [
             Engine(Decoder(stored, group, backend, streams, cells, tables), choices) for group in groups
         ]
-        self._locks = {engine: threading.Lock() for engine in self.engines}
         self._lead = np.zeros(0, np.int32)
         self.prompted: dict[str, LanguageModel] = {}
         bounds = np.cumsum([self.config.vocab_size, *map(len, tables)])
@@ -102,7 +101,7 @@ class LanguageModel:
         ]
         lead = self._lead
         items = [Scored(np.append(lead, ids), len(lead) + start) for each in windows for ids, start in each]
-        logprobs = iter(self._on_all_engines(self._score, items, [item.ids for item in items]))
+        logprobs = iter(self._on_all_engines(Engine.score, items, [item.ids for item in items]))
         return [
             np.concatenate([np.zeros(0, np.float32), *(next(logprobs) for _ in each)]) for each in windows
         ]
@@ -139,60 +138,59 @@ class LanguageModel:
 
     def complete(self, streams: Sequence[Stream]) -> list[Completion]:
         """Runs requests that may each have their own settings."""
-        return self._on_all_engines(self._complete, streams, [stream.ids for stream in streams])
+        return self._on_all_engines(_complete, streams, [stream.ids for stream in streams])
 
     def follow(self, stream: Stream) -> Iterator[str]:
         engine, sent = min(self.engines, key=lambda engine: engine.load), 0
-        with self._submitted(engine, [stream]):
+        try:
+            engine.submit(stream)
             finished = False
             while not finished:
-                with self._locks[engine]:
+                with compilation_cache():
                     engine.step()
-                    text, finished = stream.text, bool(stream.finish_reason)
+                finished, text = bool(stream.finish_reason), stream.text
                 if len(text) > sent:
                     yield text[sent:]
                     sent = len(text)
+        finally:
+            engine.abort(stream)
 
     def _led_by(self, lead: np.ndarray) -> "LanguageModel":
         """The vectors take the first positions, so the caller sees a model with a shorter context."""
         self._lead, self.config = lead, replace(self.config, seq_len=self.config.seq_len - len(lead))
         return self
 
-    def _score(self, engine: Engine, items: Sequence[Scored]) -> list[np.ndarray]:
-        with self._locks[engine]:
-            return engine.score(items)
-
-    def _complete(self, engine: Engine, streams: Sequence[Stream]) -> list[Completion]:
-        with self._submitted(engine, streams):
-            for stream in streams:
-                while not stream.finish_reason:
-                    with self._locks[engine]:
-                        engine.step()
-        return [stream.completion() for stream in streams]
-
-    @contextmanager
-    def _submitted(self, engine: Engine, streams: Sequence[Stream]) -> Iterator[None]:
-        with self._locks[engine]:
-            engine.waiting.extend(streams)
-        try:
-            yield
-        finally:
-            with self._locks[engine]:
-                for stream in streams:
-                    engine.remove(stream)
-
+    @compilation_cache()
     def _on_all_engines(
-        self, run: Callable[[Engine, Any], list[Any]], items: Sequence[Any], ids: Sequence[np.ndarray]
+        self, run: Callable[..., list[Any]], items: Sequence[Any], ids: Sequence[np.ndarray]
     ) -> list[Any]:
         """Items that start alike go to the same engine, one after another."""
         order = in_tree_order(ids)
         shares = [[items[n] for n in share] for share in np.array_split(order, len(self.engines))]
+        cancelled = threading.Event()
         if len(self.engines) == 1:
-            done = run(self.engines[0], shares[0])
+            done = run(self.engines[0], shares[0], cancelled)
         else:
             with ThreadPoolExecutor(len(self.engines)) as threads:
-                done = [result for share in threads.map(run, self.engines, shares) for result in share]
+                try:
+                    results = threads.map(run, self.engines, shares, repeat(cancelled))
+                    done = [result for share in results for result in share]
+                finally:
+                    cancelled.set()  # or Ctrl-C would wait for the whole batch
         return [done[place] for place in np.argsort(order)]
+
+
+def _complete(engine: Engine, streams: Sequence[Stream], cancelled: threading.Event) -> list[Completion]:
+    try:
+        engine.submit(*streams)
+        for stream in streams:
+            while not stream.finish_reason:
+                if cancelled.is_set():
+                    raise CancelledError
+                engine.step()
+    finally:
+        engine.abort(*streams)
+    return [stream.completion() for stream in streams]
 
 
 def _is_one(text: Any) -> bool:

@@ -41,11 +41,11 @@ class Decoder:
         self._max_keys = streams * self.config.seq_len + self.max_tokens
         mesh = build_mesh(Plan(tensor=len(devices)), devices)
         self._weights = load_weights(stored, mesh, backend.matrix)
-        everywhere = NamedSharding(mesh, PartitionSpec())
+        self._everywhere = NamedSharding(mesh, PartitionSpec())
         if prompt_vectors:
-            self._weights[VECTORS] = jax.device_put(np.concatenate(prompt_vectors), everywhere)
+            self._weights[VECTORS] = jax.device_put(np.concatenate(prompt_vectors), self._everywhere)
         shape, sharding = cache_shape(stored, self.cells, backend), NamedSharding(mesh, CACHE_AXES)
-        self._cache = Cache(*(jnp.zeros(shape.shape, shape.dtype, device=sharding) for _ in Cache._fields))
+        self._zeros = partial(jnp.zeros, shape.shape, shape.dtype, device=sharding)
         self._forward = jax.jit(
             partial(_unpacked, Forward(self.config, backend, mesh)),
             static_argnums=0,
@@ -53,7 +53,16 @@ class Decoder:
             out_shardings=(None, sharding),
             compiler_options=backend.compiler_options,
         )
-        self.drawn_D = jax.device_put(np.zeros(streams, np.int32), everywhere)  # what stand-ins refer to
+        self._cache: Cache | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts an empty KV cache. A step that was cut short may have donated or spoiled the old one."""
+        for array in self._cache or ():
+            array.delete()  # a traceback may still hold it, and the device has no room for two
+        self._cache = Cache(self._zeros(), self._zeros())
+        # What stand-ins refer to.
+        self.drawn_D = jax.device_put(np.zeros(self.streams, np.int32), self._everywhere)
 
     def step(self, batch: Batch) -> Array:
         """Writes the batch into the cache. Returns the wanted logits, then rows of padding."""

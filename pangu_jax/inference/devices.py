@@ -12,28 +12,17 @@ from pangu_jax.inference.backend import Backend
 from pangu_jax.inference.decoder import CELL_TILE, cache_shape, is_compressed
 from pangu_jax.inference.loading import stored_bytes
 from pangu_jax.kernels.choice import HOPPER_HEADS, Target
-from pangu_jax.planning import claim_gpu_memory
-from pangu_jax.runtime import use_compilation_cache
 from pangu_jax.storage.model_folder import StoredModel
 from partitioning.plan import divisors
 
 CPU_CACHE_BYTES = 2**30
 WORTH_COMPILING = 1_500_000  # weights; a smaller model has answered by the time Numba has loaded
-GPU_MEMORY_SHARE = 0.95  # JAX's own three quarters would leave out the 13B model on a 16 GiB card
 USABLE = 0.94  # of what JAX has of an accelerator's memory; the rest is for activations
 
 
 class Spread(NamedTuple):
     groups: list[Sequence[Any]]  # each holds one copy of the model
     cells: int  # of each copy's cache
-
-
-def prepare_jax() -> None:
-    """Settings for a process that runs models. They count only if JAX has not yet started."""
-    use_compilation_cache()
-    # Every step's result is needed at once, so on a CPU a hand-over to another thread only costs time.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    claim_gpu_memory(GPU_MEMORY_SHARE)
 
 
 def spread(stored: StoredModel, devices: Sequence[Any] | None, tensor: int | None, streams: int) -> Spread:

@@ -53,7 +53,7 @@ def sample(
 
     Stand-ins in a history refer to `earlier_D`, and the new ids are padded to its length.
     """
-    packed = np.zeros((rows, len(NO_KNOBS) + seq_len + _noise_width(choices)), np.float32)  # one transfer
+    packed = np.zeros((rows, len(NO_KNOBS) + seq_len + noise_width(choices)), np.float32)  # one transfer
     knobs_W8, history_WT, noise = _unpacked(packed, choices)
     knobs_W8[:], history_WT[:] = NO_KNOBS, choices
     for n, (row, s, history, prompt_length, random) in enumerate(draws):
@@ -102,13 +102,13 @@ def _likeliest(logits_WV: Array) -> tuple[Array, Array]:
     return lax.top_k(jax.nn.log_softmax(logits_WV), min(MAX_LOGPROBS, logits_WV.shape[1]))
 
 
-def _noise_width(choices: int) -> int:
+def noise_width(choices: int) -> int:
     return BLOCK + -(-choices // BLOCK)
 
 
 def _unpacked(packed: Any, choices: int) -> tuple[Any, Any, Any]:
     """Each draw's knobs, history and noise."""
-    knobs, noise = len(NO_KNOBS), -_noise_width(choices)
+    knobs, noise = len(NO_KNOBS), -noise_width(choices)
     return packed[:, :knobs], packed[:, knobs:noise], packed[:, noise:]
 
 

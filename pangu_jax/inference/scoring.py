@@ -4,7 +4,9 @@ The sequences form a tree of tokens. Its nodes are numbered depth first and fed 
 so all that a step needs from earlier steps is the path from the root to its first node.
 """
 
+import threading
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +29,9 @@ class Tree(NamedTuple):
     predictors: list[np.ndarray]  # for each sequence, the node before each of its scored tokens
 
 
-def score_tree(decoder: Decoder, items: Sequence[Scored], cells: np.ndarray) -> list[np.ndarray]:
+def score_tree(
+    decoder: Decoder, items: Sequence[Scored], cells: np.ndarray, cancelled: threading.Event
+) -> list[np.ndarray]:
     """The log-probabilities of each item's `ids[start:]`. `cells` must hold a whole path and one step."""
     if not items:
         return []
@@ -37,6 +41,8 @@ def score_tree(decoder: Decoder, items: Sequence[Scored], cells: np.ndarray) -> 
     nodes, logprobs = nodes[by_node], np.zeros(len(nodes), np.float32)
     listed = listed_cells = np.zeros(0, np.intp)
     for first in range(0, len(tree.ids), decoder.max_tokens):
+        if cancelled.is_set():
+            raise CancelledError
         new = np.arange(first, min(first + decoder.max_tokens, len(tree.ids)))
         on_path = tree.ends[listed] > first
         listed, kept = np.concatenate([listed[on_path], new]), listed_cells[on_path]

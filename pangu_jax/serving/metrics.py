@@ -34,5 +34,5 @@ class Metrics:
             lambda: sum(len(worker.engine.running) for worker in workers)
         )
         Gauge("pangu_waiting_streams", "Answers in the queue", registry=registry).set_function(
-            lambda: sum(len(worker.engine.waiting) for worker in workers)
+            lambda: sum(worker.engine.load - len(worker.engine.running) for worker in workers)
         )

@@ -79,7 +79,7 @@ class Worker:
                 failed, self.healthy = list(self._listeners), False
                 news = [(self._listeners[each].inbox, error) for each in failed]
                 for stream in failed:
-                    self.engine.remove(stream)
+                    self.engine.abort(stream)
             self._loop.call_soon_threadsafe(_deliver, news)
 
     def _take_orders(self) -> bool:
@@ -93,7 +93,7 @@ class Worker:
                     self.engine.submit(stream)
                 else:
                     del self._listeners[stream]
-                    self.engine.remove(stream)
+                    self.engine.abort(stream)
         return True
 
 

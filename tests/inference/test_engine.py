@@ -107,7 +107,7 @@ def test_streams_that_come_go_and_share_prefixes_in_a_small_cache(setup, steps_a
             streams.append((prompt, model.new_stream(prompt, settings)))
             engine.submit(streams[-1][1])
         if random.random() < 0.3:
-            engine.remove(streams.pop(random.integers(len(streams)))[1])
+            engine.abort(streams.pop(random.integers(len(streams)))[1])
         engine.step()
     while engine.load:
         engine.step()

@@ -34,7 +34,7 @@ def test_a_stream_that_is_abandoned_frees_its_place(model):
     next(pieces)
     assert model.engines[0].load == 1
     pieces.close()
-    assert model.engines[0].load == 0
+    assert model.engines[0].step() == [] and model.engines[0].load == 0
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -6,13 +6,14 @@ the others' when its own is empty, so a call never waits for a helper that is as
 """
 
 import atexit
-import os
 import threading
-from functools import cache
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 import numpy as np
 from llvmlite import binding
 
+from input_pipeline.io.workers import usable_cores
 from pangu_jax.kernels.cpu import memory
 from pangu_jax.kernels.cpu.compiling import compiled
 from pangu_jax.kernels.cpu.pool import give_way
@@ -20,6 +21,7 @@ from pangu_jax.kernels.cpu.pool import give_way
 MAX_MEMBERS = 32
 LOOKS = 50_000  # at a board that does not change, before a thread offers its core to others: some 50 µs
 PATIENCE = 60 * LOOKS  # before a helper sleeps
+IDLE_SECONDS = 5  # asleep, before a helper ends
 
 # Byte offsets in the board. What threads write to has a cache line to itself.
 LINE = 128
@@ -30,6 +32,10 @@ KERNELS = QUEUES + MAX_MEMBERS * LINE  # a table of addresses
 _board = np.zeros(KERNELS // 8 + 64, np.int64)
 binding.add_symbol("pangu_team_board", _board.ctypes.data)
 board_address = memory.symbol_address("pangu_team_board")
+# Unlike an Event, a SimpleQueue holds no lock that Ctrl-C could leave taken.
+_alarms = [SimpleQueue[None]() for _ in range(min(usable_cores(), MAX_MEMBERS) - 1)]
+_helpers: dict[int, threading.Thread] = {}
+_board[MEMBERS // 8] = len(_alarms) + 1
 
 
 def enrol(address: int) -> int:
@@ -46,8 +52,13 @@ def enrolled(number: int) -> int:
 
 
 def wake() -> None:
-    for alarm in _helpers():
-        alarm.set()
+    for member, alarm in enumerate(_alarms, 1):
+        if member not in _helpers or not _helpers[member].is_alive():
+            _watch(member, 0)  # compiles it, on this thread
+            _helpers[member] = threading.Thread(target=_help_out, args=(member, alarm), daemon=True)
+            _helpers[member].start()
+        if alarm.empty():
+            alarm.put(None)
 
 
 @compiled
@@ -106,27 +117,18 @@ def _watch(member: int, patience: int) -> None:
             give_way()
 
 
-@cache
-def _helpers() -> list[threading.Event]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    alarms = [threading.Event() for _ in range(min(cores, MAX_MEMBERS) - 1)]
-
-    def help_out(member: int, alarm: threading.Event) -> None:
-        while alarm.wait() and not _board[CLOSING // 8]:
-            alarm.clear()
+def _help_out(member: int, alarm: SimpleQueue[None]) -> None:
+    with suppress(Empty):
+        while not _board[CLOSING // 8]:
+            alarm.get(timeout=IDLE_SECONDS)
             _watch(member, PATIENCE)
 
-    def close() -> None:
-        """No thread may be in compiled code when Python frees it."""
-        _board[CLOSING // 8] = 1
-        wake()
-        for thread in threads:
-            thread.join()
 
-    _watch(0, 0)  # compiles it
-    _board[MEMBERS // 8] = len(alarms) + 1
-    threads = [threading.Thread(target=help_out, args=each, daemon=True) for each in enumerate(alarms, 1)]
-    for thread in threads:
-        thread.start()
-    atexit.register(close)
-    return alarms
+@atexit.register
+def _close() -> None:
+    """No thread may be in compiled code when Python frees it."""
+    _board[CLOSING // 8] = 1
+    for member, thread in _helpers.items():
+        _alarms[member - 1].put(None)
+        if thread.is_alive():
+            thread.join()
