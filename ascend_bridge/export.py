@@ -49,16 +49,16 @@ def write_state(
 
 
 def write_data(
-    out: Path, plan: RunPlan, sources: Sequence[tuple[Any, float]], end_id: int, validation: Mapping[str, Any]
+    out: Path, plan: RunPlan, sources: Sequence[Any], end_id: int, validation: Mapping[str, Any]
 ) -> None:
-    """A source is its tokens, which can be sliced, and its weight. Synthetic tokens are given as None."""
+    """A source is as in the runner's `rows.py`, with None in place of synthetic tokens."""
     (out / folder.DATA).mkdir()
     index = []
-    for number, (tokens, weight) in enumerate(sources):
+    for number, (tokens, weight, history) in enumerate(sources):
         file = None if tokens is None else f"{folder.DATA}/tokens_{number}.npy"
         if file:
             _write_tokens(out / file, tokens, np.min_scalar_type(plan.model.vocab_size - 1))
-        index.append({"file": file, "weight": weight})
+        index.append({"file": file, "weight": weight, "history": history})
     (out / folder.DATA_INDEX).write_text(json.dumps({"end_id": end_id, "sources": index}, indent=2))
     np.savez(out / folder.VALIDATION, **validation)
 

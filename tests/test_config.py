@@ -1,7 +1,7 @@
 import pytest
 
 from input_pipeline.io.errors import UserError
-from pangu_jax import load_config
+from pangu_jax import cli, load_config
 from pangu_jax.config import Config
 from pangu_jax.config.overrides import flatten, override
 from tests.commands import refused
@@ -14,6 +14,11 @@ from tests.commands import refused
         ("model", "8", "no config field model"),
         ("train.steps", "1.5", "train.steps=1.5 must be a whole number"),
         ("train.steps", "0", "train.steps=0 must be at least 1"),
+        ("train.steps", "1e-3", "must be a whole number"),
+        ("train.steps", "1e999999999", "must be a whole number"),
+        ("train.skip_steps", "50-41", "train.skip_steps=50-41 must be a rising range"),
+        ("train.skip_steps", "1-1e9", "of at most"),
+        ("overridden", "a", "no config field overridden"),
         ("train.seed", "-1", "train.seed=-1"),
         ("optimizer.learning_rate", "nan", "optimizer.learning_rate=nan"),
         ("model.dropout", "1", "model.dropout=1.0 must be at least 0 and under 1"),
@@ -29,6 +34,30 @@ from tests.commands import refused
 def test_a_mistake_is_refused_by_name(field, value, message):
     with pytest.raises(UserError, match=message):
         load_config("tiny", {field: value})
+
+
+@pytest.mark.parametrize(
+    "field, text, value",
+    [
+        ("train.steps", "1e3", 1000),
+        ("train.steps", "2.5E4", 25_000),
+        ("train.skip_steps", "41-44", (41, 42, 43, 44)),
+        ("train.skip_steps", "[7, 1e1 - 11，20]", (7, 10, 11, 20)),
+        ("tune.inputs", "a.csv,[新]b(1)", ("a.csv", "[新]b(1)")),
+    ],
+)
+def test_a_flag_means_what_people_mean_by_it(field, text, value):
+    assert flatten(load_config("tiny", {field: text}))[field] == value
+
+
+def test_a_count_may_have_an_exponent():
+    assert (
+        cli.parse(["--stop_at=1e3"]).stop_at == cli.parse(["plan", "--config=a", "--chips=1e3"]).chips == 1000
+    )
+
+
+def test_passes_given_as_a_flag_replace_the_steps_of_the_file():
+    assert load_config("tiny", {"train.passes": 2}).train.steps is None
 
 
 def test_text_becomes_each_fields_type():

@@ -9,7 +9,7 @@ import numpy as np
 from . import folder
 from .errors import RunnerError
 from .plan import RunPlan
-from .rows import Rows, Source, Tokens, training_rows
+from .rows import Reading, Rows, Source, Tokens, training_rows
 from .synthetic import SyntheticTokens
 
 
@@ -18,7 +18,10 @@ class Data:
         self.export, self.plan = export, plan
         index = json.loads((export / folder.DATA_INDEX).read_text())
         self.end_id = index["end_id"]
-        self.sources = [Source(self._tokens(source["file"]), source["weight"]) for source in index["sources"]]
+        self.sources = [
+            Source(self._tokens(source["file"]), source["weight"], [Reading(*x) for x in source["history"]])
+            for source in index["sources"]
+        ]
 
     def rows(self, step: int) -> Rows:
         recipe = self.plan.recipe

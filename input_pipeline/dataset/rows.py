@@ -2,7 +2,7 @@
 
 A source is its documents laid end to end, each closed by the end token. Every pass cuts that ring into rows
 at new places and visits them in a new order. Both follow from arithmetic on the row's number, so there is no
-state to save and no table to build.
+state to save and no table to build. A run that starts from another's weights finishes that run's pass first.
 
 Examples for tuning come already cut into rows, and those too are visited in a new order at every pass.
 
@@ -45,9 +45,18 @@ class Packed(Protocol):
     def row(self, nth: int, /) -> Rows: ...
 
 
+class Reading(NamedTuple):
+    """What one run has read of a source."""
+
+    seed: int
+    place: int  # of the source among the run's sources
+    rows: int
+
+
 class Source(NamedTuple):
     tokens: Any  # Tokens, or Packed
     weight: float  # its share of the tokens, relative to the others' weights
+    history: Sequence[Reading] = ()  # of the runs whose weights this one starts from, oldest first
 
 
 def training_rows(
@@ -72,11 +81,8 @@ def training_rows(
 
     def read(row: int) -> np.ndarray | Rows:
         which, nth = _deal((int(step) - 1) * batch_size + row, shares)
-        tokens = sources[which].tokens
-        rows_a_pass = -(-len(tokens) // seq_len)
-        nth_pass, nth = divmod(nth, rows_a_pass)
-        key = _random(seed, which, nth_pass)
-        place = shuffled(nth, rows_a_pass, key)
+        tokens, _, history = sources[which]
+        key, place = _next_row([*history, Reading(seed, which, nth)], -(-len(tokens) // seq_len))
         if hasattr(tokens, "row"):
             return tokens.row(place)
         return _read_ring(tokens, key + place * seq_len, seq_len + 1)
@@ -88,6 +94,14 @@ def training_rows(
         for array, values in zip(batch, each if isinstance(each, Rows) else ()):  # noqa: B905
             array[row] = values
     return batch
+
+
+def rows_dealt(weights: Sequence[float], rows: int) -> list[int]:
+    """How many of a run's first `rows` each source gives."""
+    counts: list[int] = []
+    for share in _shares_of_the_rest(weights):
+        counts.append(int((rows - sum(counts)) * share))
+    return counts
 
 
 def pack(windows: Sequence[np.ndarray], seq_len: int, *, end_id: int, pad_id: int) -> Rows:
@@ -123,6 +137,22 @@ def shuffled(index: int, count: int, key: int) -> int:
         index = left * size + right
         if index < count:  # else walk on: the network orders a larger range
             return index
+
+
+def _next_row(readings: Sequence[Reading], rows_a_pass: int) -> tuple[int, int]:
+    """The key of the pass that a source is in after `readings`, and the place of its next row in that pass.
+
+    The run that begins a pass cuts and orders it. A run with another seed shuffles the rows that are left.
+    """
+    nth_pass, nth = divmod(sum(reading.rows for reading in readings), rows_a_pass)
+    keys = [_random(reading.seed, reading.place, nth_pass) for reading in readings]
+    run, taken_over_at = len(readings) - 1, nth - readings[-1].rows
+    while taken_over_at > 0:
+        if keys[run] != keys[run - 1]:
+            nth = taken_over_at + shuffled(nth - taken_over_at, rows_a_pass - taken_over_at, keys[run])
+        run -= 1
+        taken_over_at -= readings[run].rows
+    return keys[run], shuffled(nth, rows_a_pass, keys[run])
 
 
 def _shares_of_the_rest(weights: Sequence[float]) -> list[Fraction]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from input_pipeline.dataset import holdout
 from input_pipeline.dataset.prepared import Prepared
-from input_pipeline.dataset.rows import Packed, Rows, Source, Tokens, pack, training_rows
+from input_pipeline.dataset.rows import Packed, Reading, Rows, Source, Tokens, pack, training_rows
 from input_pipeline.dataset.sources import (
     SYNTHETIC,
     NamedSource,
@@ -38,6 +38,8 @@ class Part(NamedTuple):
     tokens: Tokens | Packed
     documents: int
     share: float
+    content: str = ""  # its hash, by which a later run knows it
+    history: Sequence[Reading] = ()
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class TrainingData:
     @property
     def sources(self) -> list[Source]:
         """What `rows.training_rows` takes."""
-        return [Source(part.tokens, part.share) for part in self.parts]
+        return [Source(part.tokens, part.share, part.history) for part in self.parts]
 
     def rows(
         self, seed: int, step: int, batch_size: int, seq_len: int, rows: Sequence[int] | None = None
@@ -127,7 +129,7 @@ class TrainingData:
     def describe(self, tokens_to_train: int) -> str:
         """A table of the sources, with the passes that a run of that many tokens makes over each."""
         lines = [f"{'tokens':>15} {'documents':>12} {'mean length':>12} {'share':>7} {'passes':>7}  source"]
-        for name, tokens, documents, share in self.parts:
+        for name, tokens, documents, share, *_ in self.parts:
             lines.append(
                 f"{len(tokens):>15,} {documents:>12,} {len(tokens) / documents:>12,.0f} {share:>7.1%} "
                 f"{share * tokens_to_train / len(tokens):>7.2f}  {name}"
@@ -172,12 +174,13 @@ def open_training_data(
     for source, data in trained_on:
         tokens, documents = holdout.without(data, held) if data else (synthetic, synthetic.documents)
         if len(tokens) > documents:
-            parts.append(Part(source.name, tokens, documents, source.weight or len(tokens)))
+            content = data.content_hash if data else SYNTHETIC
+            parts.append(Part(source.name, tokens, documents, source.weight or len(tokens), content))
         else:
             logger.warning("%s: all of it is validation text, so it is not trained on", source.name)
     if not parts:
         raise UserError(f"{sources}: no text is left to train on once the validation text is set aside")
-    shares = _shares([part.share for part in parts])
+    shares = shares_of([part.share for part in parts])
     validation_weights = [
         source.weight or len(data.tokens if data else synthetic) for source, data in given or trained_on
     ]
@@ -188,7 +191,8 @@ def open_training_data(
         pad_id=pad_id,
         parts=[part._replace(share=share) for part, share in zip(parts, shares, strict=True)],
         validation=[
-            Source(part.tokens, share) for part, share in zip(held, _shares(validation_weights), strict=True)
+            Source(part.tokens, share)
+            for part, share in zip(held, shares_of(validation_weights), strict=True)
         ],
         fingerprint={"sources": _fingerprint(trained_on), "validation": _fingerprint(given) or "held out"},
         is_remote=any(data and is_remote(data.folder) for _, data in (*trained_on, *given)),
@@ -200,13 +204,13 @@ class _Opened(NamedTuple):
     data: Prepared | None  # None: synthetic
 
 
-def _shares(weights: Sequence[float]) -> list[float]:
+def shares_of(weights: Sequence[float]) -> list[float]:
     """Rounded, so that the weights 1, 2 and the weights 0.1, 0.2 give the same rows."""
     return [float(f"{weight / sum(weights):.12g}") for weight in weights]
 
 
 def _fingerprint(opened: Sequence[_Opened]) -> list[dict[str, Any]]:
-    shares = _shares([source.weight or 1 for source, _ in opened])
+    shares = shares_of([source.weight or 1 for source, _ in opened])
     return [
         {"content": data.content_hash if data else SYNTHETIC, "weight": share if source.weight else "by size"}
         for (source, data), share in zip(opened, shares, strict=True)

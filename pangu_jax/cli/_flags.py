@@ -1,11 +1,13 @@
 """Flags that mean the same in every command."""
 
 import argparse
+from contextlib import suppress
 from typing import Any
 
 from pangu_jax.config.files import shipped_configs
+from pangu_jax.config.overrides import whole_number
 
-LARGEST_COUNT = 2**63 - 1
+LARGEST_COUNT, MOST_CHIPS = 2**63 - 1, 1_000_000
 
 
 def add_inputs(parser: Any, meaning: str, flag: str = "--input", **options: Any) -> None:
@@ -20,8 +22,14 @@ def add_config(parser: argparse.ArgumentParser, **options: Any) -> None:
     parser.add_argument("--config", metavar="FILE_OR_NAME", help=meaning, **options)
 
 
-def count(text: str) -> int:
+def count(text: str, most: int = LARGEST_COUNT) -> int:
     """An argparse type."""
-    if not text.isdecimal() or not 1 <= int(text) <= LARGEST_COUNT:
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number of 1 or more")
-    return int(text)
+    with suppress(ValueError):
+        if 1 <= (number := whole_number(text)) <= most:
+            return number
+    limits = "of 1 or more" if most == LARGEST_COUNT else f"from 1 to {most:,}"
+    raise argparse.ArgumentTypeError(f"{text} is not a whole number {limits}")
+
+
+def chip_count(text: str) -> int:
+    return count(text, MOST_CHIPS)

@@ -7,8 +7,7 @@ set with --config.GROUP.FIELD=VALUE; for Megatron, --config.parallel.tensor=N se
 import argparse
 
 from input_pipeline.io.errors import UserError
-from pangu_jax.cli._flags import add_config
-from pangu_jax.cli.plan import chip_count
+from pangu_jax.cli._flags import add_config, chip_count
 from pangu_jax.config import Config
 from pangu_jax.config.files import checked, load_config
 
@@ -58,8 +57,10 @@ def _to_ascend(args: argparse.Namespace, config: Config | None) -> None:
 def _to_pytorch(args: argparse.Namespace, config: Config) -> None:
     if not args.model:
         raise UserError(f"--to={args.to} needs weights; pass --model=DIR")
-    unused = [f"--{flag}" for flag in ("hardware", "chips") if vars(args)[flag] is not None]
-    unused += [f"--config.{name}" for name in args.overrides if name != "parallel.tensor"]
+    given = [flag for flag in ("hardware", "chips", "config") if vars(args)[flag] is not None]
+    given += [f"config.{name}" for name in args.overrides]
+    used = ("config", "config.parallel.tensor") if args.to == "megatron" else ()
+    unused = [f"--{flag}" for flag in given if flag not in used]
     if unused:
         raise UserError(f"{unused[0]} has no meaning with --to={args.to}")
 

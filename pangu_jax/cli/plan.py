@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from input_pipeline.io.errors import UserError
-from pangu_jax.cli._flags import add_config, count
+from pangu_jax.cli._flags import add_config, chip_count, count
 from pangu_jax.config import Config
 from pangu_jax.config.files import load_config
 from pangu_jax.config.overrides import override
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 TAKES_OVERRIDES = True
 HARDWARE_PREFIX = "hardware."
+TOP = 15
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="(default: those found, or the fewest of --hardware that do)",
     )
     add("--search", action="store_true", help="rank the valid plans, and say what limits the best")
-    add("--top", type=count, default=15, metavar="N", help="plans that --search prints; --json has them all")
+    add("--top", type=count, metavar="N", help=f"search, and print N plans (default: {TOP}); --json has all")
     add("--compile", action="store_true", help="check the memory with the compiler; it needs no such chip")
     add("--picture", metavar="FILE.svg", help="draw the pipeline's timeline and the placement on racks")
     add("--json", action="store_true", help="print one JSON object")
@@ -49,8 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.picture and not args.picture.lower().endswith(".svg"):
         raise UserError(f"--picture={args.picture} must end in .svg")
+    args.search |= bool(args.top)
     fields = {name: value for name, value in args.overrides.items() if not name.startswith(HARDWARE_PREFIX)}
-    config = load_config(args.config, fields)
+    config = _resolved(load_config(args.config, fields))
 
     from pangu_jax.planning import why_it_does_not_fit
     from partitioning.planner.refusal import why_none_is_valid
@@ -71,6 +73,17 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(_as_json(args, config, search, chosen, compiled)))
     else:
         print(*_as_text(args, config, search, chosen, compiled), sep="\n")
+
+
+def _resolved(asked: Config) -> Config:
+    from input_pipeline.io.files import exists
+    from pangu_jax.storage.model_folder import split_step
+    from pangu_jax.training.resolve import resolve
+
+    if (base := asked.train.init_from) and not exists(split_step(base)[0]):  # it may be on the cluster
+        logger.warning("train.init_from=%s is not here, so this plan is for the config's own shape", base)
+        asked = override(asked, {"train.init_from": None})
+    return resolve(asked).config
 
 
 def _search(args: argparse.Namespace, config: Config) -> "Search":
@@ -163,7 +176,7 @@ def _as_text(
     yield from report.breakdown(chosen, config.train.steps)
     if args.search and chosen.fits:
         yield ""
-        yield from report.ranking(search, args.top)
+        yield from report.ranking(search, args.top or TOP)
         yield report.limits(search)
     if compiled:
         verdict = "fits" if compiled.memory_gib <= chosen.hardware.memory_gib else "DOES NOT FIT"
@@ -176,10 +189,3 @@ def _as_text(
             yield from report.table([["collective", "chips", "MiB", "runs", "count"], *rows])
     if chosen.fits:
         yield f"\nTo fix this plan: {report.flags(chosen)}"
-
-
-def chip_count(text: str) -> int:
-    """An argparse type."""
-    if not text.isdecimal() or not 1 <= int(text) <= 1_000_000:
-        raise argparse.ArgumentTypeError(f"{text} must be a whole number from 1 to 1,000,000")
-    return int(text)

@@ -140,6 +140,8 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     data: DataConfig = field(default_factory=DataConfig)
     tune: TuneConfig = field(default_factory=TuneConfig)
+    # The fields that flags or `overrides` set. These are obeyed or refused, where a file's values may yield.
+    overridden: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
 
 def _at_least(low: int, group: str, config: Any, *names: str) -> None:

@@ -4,6 +4,7 @@ import os
 import runpy
 import traceback
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,16 @@ def load_config(file_or_name: str, overrides: Mapping[str, Any] | None = None) -
         ) from None
     if not isinstance(config, Config):
         raise UserError(f"{path} must set `config = Config(...)`; {SHIPPED / 'tiny.py'} is an example")
-    return checked(config, overrides)
+    return checked(replace(config, overridden=frozenset()), overrides)
 
 
 def checked(config: Config, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Puts every field through the checks that a flag gets, which a dataclass does not make by itself."""
-    return override(config, flatten(config) | dict(overrides or {}))
+    """Applies the user's `overrides`, and puts every field through the checks that a flag gets."""
+    overrides = dict(overrides or {})
+    overridden = config.overridden | set(overrides)
+    if "train.passes" in overrides and "train.steps" not in overridden:
+        overrides["train.steps"] = None  # or the file's steps would set the length
+    return replace(override(config, flatten(config) | overrides), overridden=overridden)
 
 
 def shipped_configs() -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any, Literal, TypeVar
 from input_pipeline.io.errors import UserError
 
 T = TypeVar("T")
+LONGEST_RANGE = 100_000
 
 
 def override(config: T, values: Mapping[str, Any], prefix: str = "") -> T:
@@ -17,7 +19,9 @@ def override(config: T, values: Mapping[str, Any], prefix: str = "") -> T:
 
     Each dataclass is rebuilt once, so fields that only make sense together can change together.
     """
-    hints = typing.get_type_hints(type(config))
+    hints = {
+        name: hint for name, hint in typing.get_type_hints(type(config)).items() if name in _fields(config)
+    }
     changes: dict[str, Any] = {}
     nested: dict[str, dict[str, Any]] = {}
     for path, value in values.items():
@@ -37,12 +41,27 @@ def override(config: T, values: Mapping[str, Any], prefix: str = "") -> T:
 def flatten(config: Any) -> dict[str, Any]:
     """Every field by its dotted name: what `override` takes."""
     flat = {}
-    for name, value in vars(config).items():
+    for name, value in _fields(config).items():
         if dataclasses.is_dataclass(value):
             flat.update({f"{name}.{inner}": item for inner, item in flatten(value).items()})
         else:
             flat[name] = value
     return flat
+
+
+def whole_number(text: str) -> int:
+    """As `int`, but `1e3` is a whole number too."""
+    try:
+        return int(text)
+    except ValueError:
+        if not float(text).is_integer():
+            raise
+        return int(float(text))
+
+
+def _fields(config: Any) -> dict[str, Any]:
+    """Less the notes that a config keeps about itself, which play no part in comparing two."""
+    return {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.compare}
 
 
 def _unknown_field(path: str, known: list[str]) -> UserError:
@@ -58,10 +77,12 @@ def _convert(path: str, value: Any, hint: Any) -> Any:
         unset = value is None or str(value).lower() in words_for_unset
         return None if unset else _convert(path, value, options[0])
     if origin is tuple:
-        items = value.strip("()[]").split(",") if isinstance(value, str) else value
-        if not isinstance(items, list | tuple):
+        items = _split(value, options[0]) if isinstance(value, str) else value
+        if not isinstance(items, list | tuple | range):
             items = [items]
-        return tuple(_convert(path, item, options[0]) for item in items if item != "")
+        if options[0] is int:
+            return tuple(number for item in items for number in _numbers(path, item))
+        return tuple(_convert(path, item, options[0]) for item in items)
     text = str(value).strip()
     if origin is Literal or hint is bool:
         choices = {"true": True, "false": False} if hint is bool else {str(o): o for o in options}
@@ -70,7 +91,22 @@ def _convert(path: str, value: Any, hint: Any) -> Any:
         return choices[text.lower()]
     if hint in (int, float):
         try:
-            return hint(text)
+            return whole_number(text) if hint is int else float(text)
         except ValueError:
             raise UserError(f"{path}={value} must be a {'whole ' * (hint is int)}number") from None
     return hint(value)
+
+
+def _split(listing: str, kind: type) -> list[str]:
+    if listing[:1] + listing[-1:] in ("()", "[]"):
+        listing = listing[1:-1]
+    return [item for item in re.split("[,，]" if kind is int else ",", listing) if item.strip()]
+
+
+def _numbers(path: str, item: Any) -> range:
+    """One whole number, or those of `FIRST-LAST`."""
+    ends = re.split(r"(?<=\d)\s*[-–~]", str(item), maxsplit=1)
+    first, last = (_convert(path, end, int) for end in (ends[0], ends[-1]))
+    if not 0 <= last - first < LONGEST_RANGE:
+        raise UserError(f"{path}={item} must be a rising range of at most {LONGEST_RANGE:,} numbers")
+    return range(first, last + 1)

@@ -99,6 +99,13 @@ def tuning_split(task: Task, path: epath.Path) -> tuple[list[Item], list[Item]] 
     return _examples(task, others, files[0].parent if files else folder, None), scored
 
 
+def task_files(task: Task, path: epath.Path) -> tuple[list[epath.Path], list[epath.Path]]:
+    """Of a task that `tuning_split` finds at `path`: the files that are its splits, and all in its folder."""
+    _, present = _files_at(_find(task, path, may_be_inside=True) or path)
+    entries = (*task.files, *task.example_files)
+    return [file for file in present if _matching([file], entries)], present
+
+
 def _must_hold_out(task: Task, present: Sequence[epath.Path]) -> bool:
     return task.holds_out and not _matching(present, task.example_files)
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,7 @@ from input_pipeline.dataset import rows, synthetic
 from input_pipeline.dataset.training_data import TrainingData
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.output import require_unused, whole_folder
-from input_pipeline.tokenizer.tokenizer import Tokenizer
-from pangu_jax.config import Config, ParallelConfig
+from pangu_jax.config import Config
 from pangu_jax.config.files import checked
 from pangu_jax.config.overrides import flatten
 from pangu_jax.model.network import INIT_STD
@@ -29,8 +29,9 @@ from pangu_jax.ports.ascend_import import GROUPS, RECORD
 from pangu_jax.ports.models import lazy, weights_of
 from pangu_jax.storage.checkpoints import Checkpoint
 from pangu_jax.storage.model_folder import open_model, split_step
-from pangu_jax.storage.run_folder import RunFolder, RunRecord
+from pangu_jax.storage.run_folder import RunFolder
 from pangu_jax.training import muon, optimizer, recipe
+from pangu_jax.training.resolve import Resolved, resolve
 
 MUON = MuonRecipe(
     rounds=muon.ROUNDS,
@@ -47,10 +48,7 @@ logger = logging.getLogger(__name__)
 class Origin:
     """What the cluster goes on from."""
 
-    config: Config
-    chosen: dict[str, Any]
-    tokenizer: Tokenizer | None = None
-    record: RunRecord | None = None
+    resolved: Resolved
     tensors: Mapping[str, LazyTensor] = dataclasses.field(default_factory=dict)
     progress: folder.Progress = dataclasses.field(
         default_factory=lambda: folder.Progress(loss_scale=optimizer.FIRST_LOSS_SCALE)
@@ -69,13 +67,12 @@ def export_ascend(
 ) -> RunPlan:
     """`config` has `overrides` applied already. Without it, they apply to the run's own config."""
     require_unused(out)
-    origin = _origin(model, config, overrides, keep_plan=chips is None)
-    _run_plan(origin.config, hardware, chips)  # a plan that cannot work is refused before any data is read
-    data = recipe.open_data(origin.config, origin.tokenizer, may_prepare=True)
-    if origin.record:
-        recipe.check_same_data(data, origin.record, str(model))
-    config = recipe.filled_in(origin.config, data)
-    plan = dataclasses.replace(_run_plan(config, hardware, chips), starts_fresh=not origin.tensors)
+    plan_of = partial(_run_plan, hardware=hardware, chips=chips)
+    origin = _origin(model, config, overrides, plan_of)
+    plan_of(origin.resolved.config)  # a plan that cannot work is refused before any data is read
+    record, data = recipe.settle(origin.resolved, model)
+    config = record.config
+    plan = dataclasses.replace(plan_of(config), starts_fresh=not origin.tensors)
     for note in limits.notes(plan):
         logger.info("note: %s", note)
 
@@ -87,7 +84,6 @@ def export_ascend(
         np.save(draft / folder.LEARNING_RATES, rates)
         (draft / folder.METRICS).write_text(origin.metrics)
         (draft / RECORD).mkdir()
-        record = RunRecord(config, origin.chosen, data.fingerprint, data.tokenizer, data.end_id, data.pad_id)
         RunFolder(draft / RECORD).write(record)
         add_self_check(draft, plan)
         if origin.tensors:
@@ -97,40 +93,35 @@ def export_ascend(
 
 
 def _origin(
-    model: str | None, config: Config | None, overrides: Mapping[str, Any], keep_plan: bool
+    model: str | None,
+    config: Config | None,
+    overrides: Mapping[str, Any],
+    plan_of: Callable[[Config], RunPlan],
 ) -> Origin:
     if model is not None:
         path, step = split_step(model)
         # The runner cannot go on with a tuning run's data, so such a run gives only its weights.
         if (run := RunFolder(path)).exists() and not run.read().config.tune.method:
-            return _run_in_progress(run, run.checkpoints.open(step), config, overrides, keep_plan)
+            checkpoint, asked = (
+                run.checkpoints.open(step),
+                checked(config or run.recipe_to_resume(), overrides),
+            )
+            return _run_in_progress(run, checkpoint, resolve(asked, run, plan_of))
     if config is None and "data.sources" not in overrides and model:
         open_model(model)
         raise UserError(
             f"{model} is not a pre-training run; pass the --config to train it with, or --config.data.sources"
         )
-    config = checked(config or Config(), {**overrides, **({"train.init_from": model} if model else {})})
-    chosen = recipe.chosen_fields(config)
-    if not config.train.init_from:
-        return Origin(config, chosen)
-    initial = open_model(config.train.init_from)
-    tensors = {name: x.as_float32() for name, x in weights_of(initial).tensors.items()}
-    return Origin(recipe.with_shape_of(initial, config), chosen, initial.tokenizer, tensors=tensors)
+    if model and overrides.get("train.init_from", model) != model:
+        raise UserError("--model and --config.train.init_from set the same field; leave out one of them")
+    resolved = resolve(
+        checked(config or Config(), {**overrides, **({"train.init_from": model} if model else {})})
+    )
+    tensors = weights_of(resolved.initial).tensors if resolved.initial else {}
+    return Origin(resolved, {name: x.as_float32() for name, x in tensors.items()})
 
 
-def _run_in_progress(
-    run: RunFolder,
-    checkpoint: Checkpoint,
-    asked: Config | None,
-    overrides: Mapping[str, Any],
-    keep_plan: bool,
-) -> Origin:
-    record = run.read()
-    if asked is None:
-        # The fields that the run fixed were for its own devices, so they hold only if nothing else is asked.
-        keep_plan &= not any(name.startswith("parallel.") for name in overrides)
-        parallel = record.config.parallel if keep_plan else ParallelConfig()
-        asked = checked(dataclasses.replace(record.config, parallel=parallel), overrides)
+def _run_in_progress(run: RunFolder, checkpoint: Checkpoint, resolved: Resolved) -> Origin:
     tensors = {
         kind + name: lazy(x) for group, kind in GROUPS.items() for name, x in checkpoint.group(group).items()
     }
@@ -144,16 +135,7 @@ def _run_in_progress(
     metrics = folder.metrics_up_to(
         run.metrics.read_bytes().decode(errors="replace") if run.metrics.exists() else "", checkpoint.step
     )
-    config = recipe.resumed(asked, record, str(run.path))
-    return Origin(
-        config,
-        recipe.chosen_fields(asked) | record.chosen,
-        record.tokenizer,
-        record,
-        tensors,
-        progress,
-        metrics,
-    )
+    return Origin(resolved, tensors, progress, metrics)
 
 
 def _run_plan(config: Config, hardware: str, chips: int | None) -> RunPlan:
@@ -179,8 +161,8 @@ def _run_plan(config: Config, hardware: str, chips: int | None) -> RunPlan:
 
 def _write_data(draft: Path, plan: RunPlan, data: TrainingData, eval_rows: int) -> None:
     sources = [
-        (None if isinstance(tokens, synthetic.SyntheticTokens) else tokens, weight)
-        for tokens, weight in data.sources
+        source._replace(tokens=None) if isinstance(source.tokens, synthetic.SyntheticTokens) else source
+        for source in data.sources
     ]
     validation = data.validation_rows(plan.model.seq_len, eval_rows)
     export.write_data(draft, plan, sources, data.end_id, validation._asdict())

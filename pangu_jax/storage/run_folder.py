@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import filelock
 
+from input_pipeline.dataset.rows import Reading
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path, is_remote
 from input_pipeline.io.storage import make_folder
@@ -38,6 +39,8 @@ class RunRecord:
     end_id: int | None
     pad_id: int | None
     base: Base | None = None  # of `train.init_from`
+    mix: list[tuple[str, float]] = field(default_factory=list)  # each source's hash and share of the rows
+    history: dict[str, tuple[Reading, ...]] = field(default_factory=dict)  # by hash: what its bases had read
 
     @property
     def frozen_base(self) -> Base | None:
@@ -71,18 +74,33 @@ class RunFolder:
                 base = Base(location, fingerprint)
             case _:
                 raise UserError(f"{path} is damaged: its base is of the wrong kind")
-        return RunRecord(config, chosen, fields["data"], tokenizer, fields["end_id"], fields["pad_id"], base)
+        try:  # version 1 has none of these
+            config = replace(config, overridden=frozenset(fields.get("overridden", chosen)))
+            mix = [(str(content), float(share)) for content, share in fields.get("mix", [])]
+            history = {
+                content: tuple(Reading(*map(int, reading)) for reading in readings)
+                for content, readings in fields.get("history", {}).items()
+            }
+        except (ValueError, TypeError, AttributeError) as error:
+            raise UserError(f"{path} is damaged: {error}") from None
+        ids = fields["end_id"], fields["pad_id"]
+        return RunRecord(config, chosen, fields["data"], tokenizer, *ids, base, mix, history)
 
     def recipe_to_resume(self) -> Config:
-        """Less what is chosen afresh at each start."""
+        """Less the fields that depend on the devices, which `resolve` puts back as far as they work."""
         stored = self.read().config
-        return replace(stored, parallel=ParallelConfig(), train=replace(stored.train, dtype=None))
+        return replace(
+            stored, parallel=ParallelConfig(), train=replace(stored.train, dtype=None), overridden=frozenset()
+        )
 
     def write(self, record: RunRecord) -> None:
         fields: dict[str, Any] = {
             "config": flatten(record.config),
             "chosen": record.chosen,
+            "overridden": sorted(record.config.overridden),
             "data": record.data,
+            "mix": record.mix,
+            "history": record.history,
         }
         fields |= {"end_id": record.end_id, "pad_id": record.pad_id, "base": record.base}
         write_manifest(self.path / MANIFEST, fields, record.tokenizer)

@@ -1,85 +1,62 @@
-"""From the config that was asked for to the one that runs: filled in for a new run, or checked against
-the stored one on a resume.
-"""
+"""Opens a run's data, and settles what depends on it: the vocabulary, the length and the order of rows."""
 
 import logging
 import math
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-from input_pipeline.dataset.training_data import TrainingData, open_training_data
+from input_pipeline.dataset.rows import Reading, rows_dealt
+from input_pipeline.dataset.training_data import Part, TrainingData, open_training_data, shares_of
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import Config
 from pangu_jax.config.overrides import flatten, override
-from pangu_jax.storage.model_folder import StoredModel
-from pangu_jax.storage.run_folder import RunRecord
+from pangu_jax.storage.model_folder import split_step
+from pangu_jax.storage.run_folder import Base, RunFolder, RunRecord
+from pangu_jax.training.resolve import Resolved, refuse_differences
 from pangu_jax.tuning.mixture import open_tuning_data
 
 MOST_WARMUP_STEPS = 2000
 FEWEST_TUNING_STEPS = 30  # a few hundred short examples fill only a row or two
-# Chosen afresh at each start, so a resume does not inherit them.
-PER_START = ("parallel.", "train.dtype")
-# A resume may change these. The data may move, as long as its content stays the same.
-FREE = (
-    *PER_START,
-    "data.",
-    "tune.inputs",
-    "tune.replay_from",
-    "train.steps",
-    "train.checkpoint_",
-    "train.keep_",
-    "train.eval_",
-    "train.skip_steps",
-)
 
 logger = logging.getLogger(__name__)
 
 
-def chosen_fields(config: Config) -> dict[str, Any]:
-    defaults = flatten(Config())
-    return {name: value for name, value in flatten(config).items() if value != defaults[name]}
-
-
-def with_shape_of(model: StoredModel, config: Config) -> Config:
-    shape = {f"model.{name}": value for name, value in flatten(model.config).items() if "dropout" not in name}
-    return override(config, shape)
-
-
-def resumed(asked: Config, record: RunRecord, workdir: str) -> Config:
-    """The stored recipe with the changes that a resume allows. A default that has moved changes nothing."""
-    stored, chosen = flatten(record.config), chosen_fields(asked) | record.chosen
-
-    def is_change(name: str, value: Any) -> bool:
-        # The run may have settled on another value than it was asked for: the tokenizer's size, say.
-        as_before = not name.startswith(FREE) and value == record.chosen.get(name)
-        return name in chosen and value not in (None, (), stored[name]) and not as_before
-
-    changes = {
-        name: x for name, x in flatten(asked).items() if name.startswith(PER_START) or is_change(name, x)
-    }
-    _refuse(workdir, {name: (stored[name], x) for name, x in changes.items() if not name.startswith(FREE)})
-    if "train.steps" in changes:
-        logger.info(
-            "train.steps goes from %s to %s, and the decay with it", stored["train.steps"], asked.train.steps
-        )
-    if "train.skip_steps" in changes:
-        changes["train.skip_steps"] = sorted({*asked.train.skip_steps, *record.config.train.skip_steps})
-    return override(record.config, changes)
-
-
-def check_same_data(data: TrainingData, record: RunRecord, workdir: str) -> None:
-    before = record.data
-    _refuse(
-        workdir, {f"data.{k}": (before.get(k), x) for k, x in data.fingerprint.items() if x != before.get(k)}
+def settle(resolved: Resolved, workdir: object, may_prepare: bool = True) -> tuple[RunRecord, TrainingData]:
+    config, resumed = resolved.config, resolved.resumed
+    origin = resumed or resolved.initial
+    # A run has its own copy of the tokenizer, so it outlives the file that it was given.
+    is_gone = resumed and config.data.tokenizer and not as_path(config.data.tokenizer).exists()
+    data = open_data(
+        override(config, {"data.tokenizer": None}) if is_gone else config,
+        origin.tokenizer if origin else None,
+        may_prepare,
     )
+    history: dict[str, tuple[Reading, ...]] = {}
+    if resumed:
+        before, history = resumed.data, resumed.history
+        differences = {
+            f"data.{k}": (before.get(k), x) for k, x in data.fingerprint.items() if x != before.get(k)
+        }
+        refuse_differences(workdir, differences)
+    elif resolved.base:
+        history = _history_of(resolved.base, data.parts)
+        for part in data.parts:
+            if rows := sum(reading.rows for reading in history.get(part.content, ())):
+                logger.info("%s: going on after the %s rows that the base has read", part.name, f"{rows:,}")
+    data = replace(data, parts=[part._replace(history=history.get(part.content, ())) for part in data.parts])
+    ids = data.tokenizer, data.end_id, data.pad_id
+    mix = [(part.content, part.share) for part in data.parts]
+    record = RunRecord(
+        filled_in(config, data), resolved.chosen, data.fingerprint, *ids, resolved.base, mix, history
+    )
+    return record, data
 
 
 def open_data(config: Config, inherited: Tokenizer | None, may_prepare: bool) -> TrainingData:
     """`inherited` is the tokenizer of the run being resumed, or of `train.init_from`."""
-    path = config.data.tokenizer
-    # A run has its own copy, so it outlives the file that it was given.
-    given = Tokenizer.load(path) if path and (not inherited or as_path(path).exists()) else None
+    given = Tokenizer.load(config.data.tokenizer) if config.data.tokenizer else None
     if given and inherited and given.hash != inherited.hash:
         raise UserError(
             f"data.tokenizer={config.data.tokenizer} is not the one that the weights were trained with"
@@ -97,7 +74,6 @@ def open_data(config: Config, inherited: Tokenizer | None, may_prepare: bool) ->
 
 
 def filled_in(config: Config, data: TrainingData) -> Config:
-    """Settles what depends on the data: the vocabulary, the length of the run, and its schedule."""
     train = config.train
     if data.vocab_size != config.model.vocab_size:
         if train.init_from:
@@ -119,13 +95,27 @@ def with_schedule(config: Config, steps: int) -> Config:
     return override(config, {name: x for name, x in settled.items() if flatten(config)[name] is None})
 
 
-def _refuse(workdir: str, differences: dict[str, tuple[Any, Any]]) -> None:
-    if differences:
-        lines = "".join(
-            f"\n  {name}: {old} in the run, {new} now" for name, (old, new) in differences.items()
-        )
-        raise UserError(
-            f"cannot resume {workdir} with another recipe:{lines}\n"
-            f"To go on as it was, pass only --workdir={workdir}. To start a new run, choose another "
-            f"--workdir; --config.train.init_from={workdir} starts it from these weights."
-        )
+def _history_of(base: Base, parts: Sequence[Part]) -> dict[str, tuple[Reading, ...]]:
+    """What `base` and its own bases have read of each source."""
+    folder, step = split_step(base.location)
+    if step is None:  # a model folder
+        return {}
+    record = RunFolder(folder).read()
+    mix, history, train = (
+        record.mix or _mix_of_version_1(record, parts),
+        dict(record.history),
+        record.config.train,
+    )
+    counts = rows_dealt([share for _, share in mix], step * train.batch_size)
+    for place, ((content, _), rows) in enumerate(zip(mix, counts, strict=True)):
+        if content and rows:
+            history[content] = (*history.get(content, ()), Reading(train.seed, place, rows))
+    return history
+
+
+def _mix_of_version_1(base: RunRecord, parts: Sequence[Part]) -> list[tuple[str, float]]:
+    """It stored no sizes. A source that this run lacks counts as tiny, so at worst too much is skipped."""
+    sizes = {part.content: len(part.tokens) for part in parts}
+    sources = base.data.get("sources", [])
+    weights = [sizes.get(x["content"], 1) if x["weight"] == "by size" else x["weight"] for x in sources]
+    return [(source["content"], share) for source, share in zip(sources, shares_of(weights), strict=True)]

@@ -3,6 +3,8 @@
 import logging
 import math
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -27,6 +29,7 @@ from pangu_jax.storage.run_folder import RunFolder, RunRecord
 from pangu_jax.training import preflight, recipe, resume
 from pangu_jax.training.loop import run_steps
 from pangu_jax.training.monitor import Monitor
+from pangu_jax.training.resolve import resolve
 from pangu_jax.training.step import Trainer, TrainState
 from pangu_jax.training.stopping import StopRequest
 from pangu_jax.tuning.mixture import TuningData
@@ -126,25 +129,15 @@ def _resolve(asked: Config, run: RunFolder, resume_from: int | None) -> _Start:
             initial = find_base(base, [run.base, base.location]) if stored.frozen_base else None
             if jax.process_index() == 0:
                 warn_if_changed(base, first_given, run)
-        config = recipe.resumed(asked, stored, str(run.path))
-    elif asked.train.init_from:
-        initial, base = open_base(asked.train.init_from)
-        config = recipe.with_shape_of(initial, asked)
-    elif asked.tune.method:
+    elif asked.tune.method and not asked.train.init_from:
         raise UserError("this config tunes a model; run `tune --model=DIR --input=PATH` with it")
-    else:
-        config = asked
-    plan = plan_for(config, jax.devices())  # a plan that cannot work is refused before any data is read
-    origin = stored or initial
-    data = recipe.open_data(
-        config, origin.tokenizer if origin else None, may_prepare=jax.process_count() == 1
-    )
-    if stored:
-        recipe.check_same_data(data, stored, str(run.path))
-    chosen = recipe.chosen_fields(asked) | (stored.chosen if stored else {})
-    settled = recipe.filled_in(config, data)
-    record = RunRecord(settled, chosen, data.fingerprint, data.tokenizer, data.end_id, data.pad_id, base)
-    return _Start(record, data, start, initial, plan if settled.model == config.model else None)
+    plan_here = partial(plan_for, devices=jax.devices())
+    resolved = resolve(asked, run if stored else None, plan_here)
+    config, initial = resolved.config, initial or resolved.initial
+    plan = plan_here(config)  # a plan that cannot work is refused before any data is read
+    record, data = recipe.settle(resolved, run.path, may_prepare=jax.process_count() == 1)
+    record = replace(record, base=base or record.base)
+    return _Start(record, data, start, initial, plan if record.config.model == config.model else None)
 
 
 def trainer_for(config: Config, plan: Plan | None = None) -> Trainer:

@@ -8,6 +8,7 @@ from input_pipeline.io.errors import UserError
 from input_pipeline.readers.decoding import PathLike
 from pangu_jax.config import Config
 from pangu_jax.config.files import checked
+from pangu_jax.config.overrides import flatten, override
 from pangu_jax.storage.model_folder import open_model
 from pangu_jax.storage.run_folder import RunFolder
 
@@ -27,22 +28,24 @@ def tuning_config(
     overrides: Mapping[str, Any],
 ) -> Config:
     """The arguments and `overrides` are laid over `recipe`, or the run's own, or defaults for the model."""
-    given = {
-        "train.init_from": None if model is None else str(model),
-        "tune.inputs": _listed(inputs),
-        "tune.replay_from": _listed(replay),
-        "tune.method": method,
-    }
-    values = {name: value for name, value in given.items() if value is not None} | dict(overrides)
-    if misplaced := {"data.sources", "data.root"} & values.keys():
-        raise UserError(f"{min(misplaced)} is for `train`; `tune` takes --input, and --replay for text")
+    values = dict(overrides)
+    for flag, name, value in (
+        ("--model", "train.init_from", None if model is None else str(model)),
+        ("--input", "tune.inputs", _listed(inputs)),
+        ("--replay", "tune.replay_from", _listed(replay)),
+        ("--method", "tune.method", method),
+    ):
+        if value is not None and values.setdefault(name, value) != value:
+            raise UserError(f"{flag} and --config.{name} set the same field; leave out one of them")
     if recipe is None and (run := RunFolder(workdir)).exists() and run.checkpoints.steps():
         recipe = run.recipe_to_resume()
     config = checked(recipe or Config(), values)
     if not config.train.init_from or not config.tune.inputs:
         raise UserError("pass --model=DIR and --input=PATH, or the --workdir of a tuning run to resume it")
-    values["tune.method"] = config.tune.method or "full"
-    return checked(recipe or Config(), values if recipe else _defaults(config) | values)
+    defaults = {"tune.method": config.tune.method or "full"}
+    if recipe is None:
+        defaults |= {name: x for name, x in _defaults(config).items() if name not in values}
+    return override(config, defaults)
 
 
 def _listed(paths: PathLike | Sequence[PathLike]) -> list[str] | None:
@@ -53,9 +56,7 @@ def _defaults(config: Config) -> dict[str, Any]:
     shape = open_model(config.train.init_from or "").config
     rate = PROMPT_RATE if config.tune.method == "prompt" else RATE_TIMES_WIDTH / shape.hidden_size
     rate *= WITH_REPLAY if config.tune.replay_from else 1
-    return {
-        "model.dropout": shape.dropout,
-        "model.attention_dropout": shape.attention_dropout,
+    return {f"model.{name}": value for name, value in flatten(shape).items()} | {
         "train.batch_size": 8,
         "train.passes": 3.0,
         "train.eval_rows": 128,

@@ -5,15 +5,19 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from etils import epath
+
 from input_pipeline.dataset.sources import SYNTHETIC, NamedSource
 from input_pipeline.dataset.tfds_format import PREFIX
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import as_path, exists, find_files
+from input_pipeline.io.files import DOCUMENT_SUFFIXES, as_path, exists, find_files, format_suffix, identity
 from input_pipeline.readers.pairs import holds_pairs
 from pangu_jax.evaluation.catalog import ADDED_TASKS, PAPER_TASKS
 from pangu_jax.evaluation.item import Item
-from pangu_jax.evaluation.splits import tuning_split
+from pangu_jax.evaluation.splits import task_files, tuning_split
 from pangu_jax.evaluation.task import Task
+
+MOST_NAMED = 5
 
 logger = logging.getLogger(__name__)
 
@@ -27,23 +31,42 @@ class TaskItems(NamedTuple):
 class Input(NamedTuple):
     path: str
     weight: float | None
-    tasks: list[TaskItems]  # none for pairs and for text
+    tasks: list[TaskItems]
+    pair_files: list[epath.Path]  # with neither these nor tasks, it is text
 
 
-def open_inputs(entries: Sequence[str], flag: str) -> list[Input]:
+def open_inputs(entries: Sequence[str], flag: str, may_be_text: bool = False) -> list[Input]:
     """Each entry is `PATH[=WEIGHT]`."""
-    inputs = [Input(path, weight, _tasks_at(path)) for path, weight in (_parse(x, flag) for x in entries)]
+    inputs = [_open(*_parse(entry, flag), may_be_text) for entry in entries]
     if len({each.weight is None for each in inputs}) > 1:
         raise UserError(f"give every {flag} a weight, or none to mix them by size")
     return inputs
 
 
-def is_text(replayed: Input) -> bool:
-    if replayed.tasks:
-        return False
-    if not _is_path(replayed.path) or NamedSource(replayed.path, replayed.path, None).prepared:
-        return True
-    return not holds_pairs(find_files(replayed.path)[0])
+def _open(path: str, weight: float | None, may_be_text: bool) -> Input:
+    if tasks := _tasks_at(path):
+        return Input(path, weight, tasks, _pairs_beside(tasks, path))
+    if may_be_text and (not _is_path(path) or NamedSource(path, path, None).prepared):
+        return Input(path, weight, [], [])
+    files = find_files(path)
+    return Input(path, weight, [], [] if may_be_text and not any(map(holds_pairs, files)) else files)
+
+
+def _pairs_beside(tasks: Sequence[TaskItems], path: str) -> list[epath.Path]:
+    """The files of pairs in a folder that also holds tasks. What is neither is named."""
+    found = [task_files(each.task, as_path(path)) for each in tasks]
+    splits = {identity(file) for own, _ in found for file in own}
+    in_task_folders = {identity(file) for _, present in found for file in present}
+    others = [file for file in find_files(path, suffixes=None) if identity(file) not in splits]
+    pairs = [file for file in others if format_suffix(file) in DOCUMENT_SUFFIXES and holds_pairs(file)]
+    if unused := [
+        str(file) for file in others if file not in pairs and identity(file) not in in_task_folders
+    ]:
+        more = f" and {len(unused) - MOST_NAMED} more" if len(unused) > MOST_NAMED else ""
+        logger.warning(
+            "passing over what is neither a task nor pairs: %s%s", ", ".join(unused[:MOST_NAMED]), more
+        )
+    return pairs
 
 
 def _parse(entry: str, flag: str) -> tuple[str, float | None]:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from input_pipeline.dataset.examples import Example
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import find_files
 from input_pipeline.readers.pairs import read_pairs
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.evaluation.item import Item
@@ -18,7 +17,7 @@ from pangu_jax.evaluation.methods import Cloze
 from pangu_jax.evaluation.prompts import fill, fitted
 from pangu_jax.evaluation.task import Task
 from pangu_jax.evaluation.wordings import worded
-from pangu_jax.tuning.inputs import TaskItems
+from pangu_jax.tuning.inputs import Input, TaskItems
 
 MOST_HELD_OUT = 1000  # examples of one lesson
 PAIRS_TO_SPARE = 200  # from this many on, a twentieth is held out
@@ -47,14 +46,14 @@ def task_lesson(items: TaskItems, scored_marks: Set[str], tokenizer: Tokenizer, 
     return Lesson(items.task.name, examples, _examples_of(items.task, sample, tokenizer, room)[0], +notes)
 
 
-def pairs_lesson(path: str, tokenizer: Tokenizer, room: int) -> Lesson:
-    pairs = [pair for file in find_files(path) for pair in read_pairs(file)]
+def pairs_lesson(given: Input, tokenizer: Tokenizer, room: int) -> Lesson:
+    pairs = [pair for file in given.pair_files for pair in read_pairs(file)]
     fitting = [example for example in _encoded(pairs, tokenizer) if example.length <= room]
     prompts = sorted({_key(example) for example in fitting})  # copies of a prompt stay on one side
     held = set(prompts[: min(len(prompts) // 20, MOST_HELD_OUT)] if len(prompts) >= PAIRS_TO_SPARE else ())
     held_out = sorted((example for example in fitting if _key(example) in held), key=_key)
     examples = [example for example in fitting if _key(example) not in held]
-    return Lesson(path, examples, held_out, +Counter({TOO_LONG: len(pairs) - len(fitting)}))
+    return Lesson(given.path, examples, held_out, +Counter({TOO_LONG: len(pairs) - len(fitting)}))
 
 
 def _examples_of(

@@ -16,7 +16,7 @@ from input_pipeline.io.files import identity
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.columns import aligned
 from pangu_jax.config import Config
-from pangu_jax.tuning.inputs import Input, is_text, open_inputs
+from pangu_jax.tuning.inputs import Input, open_inputs
 from pangu_jax.tuning.lessons import Lesson, pairs_lesson, task_lesson
 
 SIZE_EXPONENT = 0.5  # a lesson a hundred times the size of another gets ten times the rows
@@ -56,7 +56,7 @@ class TuningData(TrainingData):
 
     def describe(self, tokens_to_train: int) -> str:
         rows = [["source", "examples", "tokens", "share", "passes"]]
-        for name, tokens, count, share in self.parts:
+        for name, tokens, count, share, *_ in self.parts:
             passes = share * tokens_to_train / len(tokens)
             rows.append([name, f"{count:,}", f"{len(tokens):,}", f"{share:.1%}", f"{passes:.2f}"])
         notes = (f"{x.name}: {count:,} {fate}" for x in self.probes for fate, count in x.notes.items())
@@ -67,8 +67,9 @@ def open_tuning_data(config: Config, tokenizer: Tokenizer | None, may_prepare: b
     if tokenizer is None:
         raise UserError("this model has no tokenizer, and tuning is on text; import it with --tokenizer")
     tune, packer = config.tune, _Packer(config, tokenizer)
-    inputs, replayed = open_inputs(tune.inputs, "--input"), open_inputs(tune.replay_from, "--replay")
-    texts = [each for each in replayed if is_text(each)]
+    inputs = open_inputs(tune.inputs, "--input")
+    replayed = open_inputs(tune.replay_from, "--replay", may_be_text=True)
+    texts = [each for each in replayed if not each.tasks and not each.pair_files]
     earlier = [each for each in replayed if each not in texts]
     _refuse_repeats([*inputs, *earlier])
     if config.data.validation and not texts:
@@ -76,13 +77,13 @@ def open_tuning_data(config: Config, tokenizer: Tokenizer | None, may_prepare: b
     text = _open_text(texts, config, tokenizer, may_prepare) if texts else None
 
     replay_share = tune.replay_share if replayed else 0.0
-    each_kind = replay_share / max(bool(earlier) + bool(texts), 1)
+    earlier_share, text_share = (replay_share * x for x in _shares_of_kinds(earlier, texts))
     marks = {
         mark for each in (*inputs, *earlier) for x in each.tasks for item in x.scored for mark in item.marks
     }
     groups: list[tuple[Role, list[Input], float]] = [
         ("tuned", inputs, 1 - replay_share),
-        ("earlier task", earlier, each_kind),
+        ("earlier task", earlier, earlier_share),
     ]
     lessons = [
         (role, lesson, share * within)
@@ -91,11 +92,13 @@ def open_tuning_data(config: Config, tokenizer: Tokenizer | None, may_prepare: b
     ]
     packed = [packer(lesson.examples) for _, lesson, _ in lessons]
     parts = [
-        Part(x.name, rows, len(x.examples), share)
+        Part(x.name, rows, len(x.examples), share, rows.content_hash)
         for (_, x, share), rows in zip(lessons, packed, strict=True)
     ]
-    # A source's order follows from its place. Put first, text is replayed in the very rows that the base saw.
-    parts[:0] = [part._replace(share=part.share * each_kind) for part in text.parts] if text else []
+    # Text is replayed in the very rows that the base saw, so it has the base's places, and no history.
+    parts[:0] = (
+        [part._replace(share=part.share * text_share, content="") for part in text.parts] if text else []
+    )
     parts = [part for part in parts if part.share]
     _even_out_the_loss(parts)
 
@@ -154,7 +157,7 @@ class _Packer:
 
 def _lessons(given: Input, scored_marks: set[str], tokenizer: Tokenizer, room: int) -> list[Lesson]:
     lessons = [task_lesson(items, scored_marks, tokenizer, room) for items in given.tasks if items.train]
-    lessons = lessons or [pairs_lesson(given.path, tokenizer, room)]
+    lessons += [pairs_lesson(given, tokenizer, room)] if given.pair_files else []
     for name, _, _, notes in (lesson for lesson in lessons if not lesson.examples):
         fates = "; ".join(f"{count:,} {fate}" for fate, count in notes.items())
         problem = f"{name}: no example is left to tune on ({fates}). One may have {room:,} tokens"
@@ -162,6 +165,12 @@ def _lessons(given: Input, scored_marks: set[str], tokenizer: Tokenizer, room: i
             raise UserError(problem)
         logger.warning("%s", problem)
     return [lesson for lesson in lessons if lesson.examples]
+
+
+def _shares_of_kinds(*kinds: Sequence[Input]) -> list[float]:
+    """By their inputs' weights, or else equal among the kinds that have an input."""
+    weights = [sum(each.weight or 0 for each in kind) or float(bool(kind)) for kind in kinds]
+    return [weight / (sum(weights) or 1) for weight in weights]
 
 
 def _with_shares(inputs: Sequence[Input], by_input: Sequence[list[Lesson]]) -> list[tuple[Lesson, float]]:
@@ -203,7 +212,7 @@ def _open_text(
 def _refuse_repeats(inputs: Sequence[Input]) -> None:
     seen: dict[str, str] = {}
     for given in inputs:
-        for name in [items.task.name for items in given.tasks] or [identity(given.path)]:
+        for name in [*(items.task.name for items in given.tasks), *map(identity, given.pair_files)]:
             if name in seen:
                 raise UserError(f"{name} is given twice, by {seen[name]} and {given.path}; use PATH=WEIGHT")
             seen[name] = given.path

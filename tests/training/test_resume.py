@@ -1,6 +1,7 @@
 import logging
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from pangu_jax.config import Config, OptimizerConfig
 from pangu_jax.config.overrides import override
 from pangu_jax.storage.run_folder import RunFolder
 from pangu_jax.training import recipe
+from pangu_jax.training.resolve import resolve
 from tests.runs import losses, metrics, run_config, saved_steps, stored
 
 
@@ -83,12 +85,15 @@ def test_another_recipe_is_refused_with_the_difference(train_on, copy, unbroken,
 
 
 def test_a_default_that_has_moved_changes_nothing_but_a_dropped_choice_is_refused(unbroken):
+    def resumed(record):
+        return resolve(run_config(), SimpleNamespace(read=lambda: record, path="run")).config
+
     record = RunFolder(unbroken).read()
     older = replace(record, config=override(record.config, {"optimizer.weight_decay": 0.03}))
     assert OptimizerConfig().weight_decay != 0.03
-    assert recipe.resumed(run_config(), older, "run").optimizer.weight_decay == 0.03
+    assert resumed(older).optimizer.weight_decay == 0.03
     with pytest.raises(UserError, match="weight_decay"):
-        recipe.resumed(run_config(), replace(older, chosen={"optimizer.weight_decay": 0.03}), "run")
+        resumed(replace(older, chosen={"optimizer.weight_decay": 0.03}))
 
 
 def test_going_back_and_skipping_a_batch(train_on, copy, unbroken):
@@ -116,7 +121,7 @@ def test_a_loss_that_is_not_finite_is_never_saved_and_the_advice_works(train_on,
 
 
 def test_init_from_takes_the_shape_and_weights_but_not_the_optimizer(train_on, unbroken, tmp_path):
-    config = run_config(train__init_from=f"{unbroken}@10", model__hidden_size=64, train__skip_steps="1")
+    config = run_config(train__init_from=f"{unbroken}@10", train__skip_steps="1")
     train_on(1, config, tmp_path, stop_at=1)
     first, source = stored(tmp_path), stored(unbroken, 10)
     for name, values in first.items():

@@ -1,4 +1,5 @@
 import json
+import logging
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 
 import pangu_jax
 from input_pipeline.dataset.training_data import open_training_data
+from input_pipeline.io.errors import UserError
 from pangu_jax import cli
 from pangu_jax.config import Config
 from pangu_jax.config.overrides import override
@@ -33,7 +35,7 @@ PAIRS = [
     for n in range(1, 9)
 ]
 FIELDS = {"train.steps": 6, "train.batch_size": 4, "optimizer.warmup_steps": 0, "optimizer.weight_decay": 0.1}
-FIELDS |= {"tune.prompt_length": 3, "train.eval_rows": 4, "model.dropout": 0.1}
+FIELDS |= {"train.eval_rows": 4, "model.dropout": 0.1}
 TWO_BY_TWO_BY_TWO = {"parallel.data": 2, "parallel.tensor": 2, "parallel.pipeline": 2}
 TWO_BY_TWO_BY_TWO |= {"parallel.microbatches": 2, "parallel.optimizer_shard": True}
 METHODS = "full", "prompt"
@@ -54,6 +56,7 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tune(base, train_on):
     def tune(workdir, method, devices=1, model=base.path, stop_at=None, **fields):
+        fields |= {"tune.prompt_length": 3} if method == "prompt" else {}
         arguments = {"model": model, "inputs": base.pairs, "method": method, "replay": (), "recipe": None}
         train_on(
             devices, tuning_config(workdir, **arguments, overrides=FIELDS | fields), workdir, stop_at=stop_at
@@ -217,6 +220,7 @@ def test_mixing_lifts_small_inputs_and_replay_keeps_to_its_share(base, tmp_path)
     assert shares([large, small]) == pytest.approx([0.8, 0.2, 0, 0], abs=0.002)
     assert shares([f"{large}=1", f"{small}=3"]) == pytest.approx([0.25, 0.75, 0, 0], abs=0.002)
     assert shares([large], [earlier, text]) == pytest.approx([0.8, 0, 0.1, 0.1], abs=0.002)
+    assert shares([large], [f"{earlier}=1", f"{text}=3"]) == pytest.approx([0.8, 0, 0.05, 0.15], abs=0.002)
     assert shares([large], [earlier, text], **{"tune.replay_share": 0}) == [1, 0, 0, 0]
     roles = [probe.role for probe in data_for(base, [large], [earlier, text]).probes]
     assert roles == ["tuned", "earlier task", "text"]
@@ -255,6 +259,23 @@ def test_a_task_is_found_from_any_folder_on_its_path(base, tmp_path):
         assert [part.name for part in data_for(base, [tmp_path / path]).parts] == names.split()
 
 
+def test_pairs_beside_or_inside_a_tasks_folder_are_used_and_other_files_are_named(
+    base, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(logging.getLogger("pangu_jax"), "propagate", True)
+    item = {"sentence1": "天", "sentence2": "地", "label": "1"}
+    write(tmp_path / "afqmc/train.jsonl", [item])
+    write(tmp_path / "afqmc/test.jsonl", [item])
+    write(tmp_path / "my_pairs.csv", "prompt,completion\n天,地\n玄,黄\n")
+    write(tmp_path / "afqmc/extra.jsonl", PAIRS[:1])
+    write(tmp_path / "other.csv", "a,b\n天,地\n")
+    parts = data_for(base, [tmp_path]).parts
+    assert [(part.name, part.documents) for part in parts] == [("afqmc", 1), (str(tmp_path), 3)]
+    assert "other.csv" in caplog.text and "test.json" not in caplog.text
+    with pytest.raises(UserError, match=r"my_pairs\.csv is given twice"):
+        data_for(base, [tmp_path, tmp_path / "my_pairs.csv"])
+
+
 def test_mistakes_are_refused_by_name_and_leave_nothing(base, tuned, tmp_path):
     write(tmp_path / "afqmc/dev.jsonl", [{"sentence1": "天", "sentence2": "地", "label": "1"}])
     long = write(tmp_path / "long.jsonl", [{"prompt": "天" * 99, "completion": "地"}])
@@ -270,7 +291,7 @@ def test_mistakes_are_refused_by_name_and_leave_nothing(base, tuned, tmp_path):
         ([model, pairs, "--method=prompt", f"--replay={long}"], "leave out --replay"),
         ([model, pairs, "--method=prompt", "--config.tune.prompt_length=96"], "leaves no room"),
         ([model, pairs, "--config.tune.replay_share=1"], "under 1"),
-        ([model, pairs, f"--config.data.sources={long}"], "is for `train`"),
+        ([model, pairs, f"--config.data.sources={long}"], "no effect in tuning"),
         ([model, pairs, "--method=prompt", f"--workdir={tuned['full']}"], "tune.method: full in the run"),
         (
             [f"--input={write(tmp_path / 'b.jsonl', PAIRS[1:])}", f"--workdir={tuned['full']}"],

@@ -1,0 +1,188 @@
+"""From the config that was asked for to the one that runs, for `plan`, `train`, `tune` and `export` alike.
+
+A field that the user set is obeyed or refused. Nothing here reads the data; see `recipe.py` for that.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from input_pipeline.io.errors import UserError
+from pangu_jax.config import Config, ModelConfig
+from pangu_jax.config.overrides import flatten, override
+from pangu_jax.storage.base_model import open_base
+from pangu_jax.storage.model_folder import StoredModel
+from pangu_jax.storage.run_folder import Base, RunFolder, RunRecord
+
+# What other devices may rule out. Where not all can stay, the earlier ones do.
+DEVICE_FIELDS = (
+    "train.dtype",
+    "parallel.tensor",
+    "parallel.pipeline",
+    "parallel.data",
+    "parallel.optimizer_shard",
+    "parallel.recompute",
+    "parallel.microbatches",
+    "parallel.interleave",
+)
+# A resume may change the fields that start with these. The data may move, if its content stays the same.
+CHANGEABLE = (
+    *DEVICE_FIELDS,
+    "data.",
+    "tune.inputs",
+    "tune.replay_from",
+    "train.steps",
+    "train.checkpoint_",
+    "train.keep_",
+    "train.eval_",
+    "train.skip_steps",
+)
+
+logger = logging.getLogger(__name__)
+
+
+class Resolved(NamedTuple):
+    config: Config
+    chosen: dict[str, Any]  # see `RunRecord.chosen`
+    resumed: RunRecord | None = None
+    initial: StoredModel | None = None  # the model of `train.init_from`, for a new run
+    base: Base | None = None
+
+
+def resolve(
+    asked: Config, run: RunFolder | None = None, check_devices: Callable[[Config], object] = lambda _: None
+) -> Resolved:
+    """For a new run, or for resuming `run`. `check_devices` refuses a config that the devices cannot run."""
+    chosen = _chosen_fields(asked)
+    if run:
+        return _resume(asked, chosen, run, check_devices)
+    _refuse_unused(asked, asked.overridden)
+    if not (location := asked.train.init_from):
+        return Resolved(asked, chosen)
+    initial, base = open_base(location)
+    return Resolved(_with_shape(initial.config, asked), chosen, None, initial, base)
+
+
+def refuse_differences(workdir: object, differences: dict[str, tuple[Any, Any]]) -> None:
+    if differences:
+        lines = "".join(
+            f"\n  {name}: {old} in the run, {new} now" for name, (old, new) in differences.items()
+        )
+        raise UserError(
+            f"cannot resume {workdir} with another recipe:{lines}\n"
+            f"To go on as it was, pass only --workdir={workdir}. To start a new run, choose another "
+            f"--workdir; --config.train.init_from={workdir} starts it from these weights."
+        )
+
+
+def _chosen_fields(config: Config) -> dict[str, Any]:
+    defaults = flatten(Config())
+    return {
+        name: x for name, x in flatten(config).items() if x != defaults[name] or name in config.overridden
+    }
+
+
+def _shape_fields(model: ModelConfig) -> dict[str, Any]:
+    return {f"model.{name}": value for name, value in flatten(model).items() if "dropout" not in name}
+
+
+def _with_shape(base: ModelConfig, asked: Config) -> Config:
+    """A flag that differs from the base's shape is refused. A config file's shape yields."""
+    values, shape, location = flatten(asked), _shape_fields(base), asked.train.init_from
+    differing = [name for name in shape if shape[name] != values[name]]
+    for name in differing:
+        if name in asked.overridden:
+            raise UserError(
+                f"{name}={values[name]}, but {location} has {shape[name]}, and its weights fix the shape; "
+                f"leave out --config.{name}"
+            )
+    if differing:
+        fields = ", ".join(f"{name}={shape[name]} (not {values[name]})" for name in differing)
+        logger.info("the shape is that of %s: %s", location, fields)
+    return override(asked, shape)
+
+
+def _refuse_unused(config: Config, flags: frozenset[str] | set[str]) -> None:
+    """A config file may serve several purposes, but a flag was meant for this one."""
+    train, tune, values = config.train, config.tune, flatten(config)
+    for prefixes, is_unused, reason in (
+        ("train.passes", train.steps, "beside train.steps; leave out one of them"),
+        ("tune.", not tune.method, "in pre-training; use the `tune` command"),
+        ("tune.prompt_length", tune.method != "prompt", "without --method=prompt"),
+        ("tune.replay_share", not tune.replay_from, "without --replay"),
+        (
+            ("data.sources", "data.root"),
+            tune.method,
+            "in tuning; `tune` takes --input, and --replay for text",
+        ),
+    ):
+        for name in sorted(flags):
+            if is_unused and name.startswith(prefixes) and values[name]:
+                raise UserError(f"{name} has no effect {reason}")
+
+
+def _resume(
+    asked: Config, chosen: dict[str, Any], run: RunFolder, check_devices: Callable[[Config], object]
+) -> Resolved:
+    """The stored recipe with the changes that a resume allows. A default that has moved changes nothing."""
+    record = run.read()
+    stored, values = flatten(record.config), flatten(asked)
+
+    def is_change(name: str, value: Any) -> bool:
+        if value == stored[name]:
+            return False
+        if not name.startswith(CHANGEABLE) and value == record.chosen.get(name):
+            # Asked as before, and settled on another value: the tokenizer's size, say.
+            is_bases = record.config.train.init_from and name in _shape_fields(asked.model)
+            return bool(is_bases) and name in asked.overridden
+        if name in asked.overridden:
+            return True
+        # A config file is read again, and may drop what it set itself, but not what a flag set.
+        is_dropped = name in record.chosen and not (name.startswith(CHANGEABLE) and name in flagged)
+        return value not in (None, (), "") and (name in chosen or is_dropped)
+
+    flagged = record.config.overridden
+    changes = {name: value for name, value in values.items() if is_change(name, value)}
+    refuse_differences(
+        run.path, {name: (stored[name], x) for name, x in changes.items() if not name.startswith(CHANGEABLE)}
+    )
+    if changes.get("train.steps"):
+        logger.info(
+            "train.steps goes from %s to %s, and the decay with it", stored["train.steps"], asked.train.steps
+        )
+    if changes.get("train.skip_steps"):
+        changes["train.skip_steps"] = sorted({*asked.train.skip_steps, *record.config.train.skip_steps})
+    config = override(record.config, changes)
+    _refuse_unused(config, changes.keys() & asked.overridden)
+
+    inherited = {name: x for name in DEVICE_FIELDS if name not in chosen and (x := stored[name]) is not None}
+    config = _keep_what_works(config, inherited, check_devices)
+    flagged = (flagged - changes.keys()) | {name for name in asked.overridden if name.startswith(CHANGEABLE)}
+    return Resolved(replace(config, overridden=flagged), record.chosen | changes, record, base=record.base)
+
+
+def _keep_what_works(
+    config: Config, inherited: dict[str, Any], check_devices: Callable[[Config], object]
+) -> Config:
+    """Unsets the fields of earlier starts that these devices, or this start's own fields, rule out."""
+
+    def problem(candidate: Config) -> str | None:
+        try:
+            check_devices(candidate)
+        except UserError as error:
+            return str(error).partition("\n")[0]
+        return None
+
+    if not inherited or not problem(config):
+        return config
+    config = override(config, dict.fromkeys(inherited))
+    check_devices(config)
+    for name, value in inherited.items():
+        if reason := problem(candidate := override(config, {name: value})):
+            logger.warning(
+                "the run's %s=%s does not work here, so it is chosen anew (%s)", name, value, reason
+            )
+        else:
+            config = candidate
+    return config
