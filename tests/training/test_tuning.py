@@ -35,7 +35,7 @@ PAIRS = [
     for n in range(1, 9)
 ]
 FIELDS = {"train.steps": 6, "train.batch_size": 4, "optimizer.warmup_steps": 0, "optimizer.weight_decay": 0.1}
-FIELDS |= {"train.eval_rows": 4, "model.dropout": 0.1}
+FIELDS |= {"train.dtype": "float32", "train.eval_rows": 4, "model.dropout": 0.1}
 TWO_BY_TWO_BY_TWO = {"parallel.data": 2, "parallel.tensor": 2, "parallel.pipeline": 2}
 TWO_BY_TWO_BY_TWO |= {"parallel.microbatches": 2, "parallel.optimizer_shard": True}
 METHODS = "full", "prompt"
