@@ -71,9 +71,9 @@ def test_a_chain_of_runs_repeats_no_row_whatever_its_seeds_and_mixes(rows_of, te
 def test_runs_of_format_version_1_keep_their_rows_and_can_be_a_base(rows_of, texts, tmp_path):
     def as_version_1(run):
         fields = json.loads((run / "run.json").read_text())
-        kept = ["tokenizer_hash", "config", "chosen", "data", "end_id", "pad_id", "frozen_base"]
+        kept = ["tokenizer_hash", "config", "chosen", "data", "end_id", "pad_id"]
         (run / "run.json").write_text(
-            json.dumps({name: fields[name] for name in kept} | {"format_version": 1})
+            json.dumps({name: fields[name] for name in kept} | {"format_version": 1, "frozen_base": None})
         )
 
     first = rows_of("first", texts, model__vocab_size=900)
