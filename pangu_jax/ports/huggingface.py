@@ -69,9 +69,13 @@ def export_hf(model: StoredModel, out: epath.Path) -> None:
 def read_hf(folder: epath.Path, num_heads: int | None) -> Imported:
     """Our own export, or a checkpoint of the public port. No code in the folder is run."""
     if not (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            raise UserError(f"{folder} holds only a PEFT adapter; import what `merge_and_unload()` saves")
         raise UserError(f"{folder} is not a Hugging Face model folder: it has no config.json")
     config = read_settings(folder / "config.json")
     tensors = {name: x for name, x in _read_weights(folder).items() if not name.endswith(MASK_BUFFERS)}
+    if "wte.weight" in tensors:  # saved from AutoModel, without the head
+        tensors = {f"transformer.{name}": x for name, x in tensors.items()}
     head = tensors.pop(TIED_HEAD, None)
     if head is not None:
         table = tensors.setdefault(NAMING.tables["word_embedding"], head)
@@ -99,7 +103,9 @@ def _config_of(model: StoredModel) -> dict[str, Any]:
         "architectures": ["PanguAlphaForCausalLM"],
         "auto_map": {
             "AutoConfig": "configuration_pangu.PanguAlphaConfig",
+            "AutoModel": "modeling_pangu.PanguAlphaModel",
             "AutoModelForCausalLM": "modeling_pangu.PanguAlphaForCausalLM",
+            "AutoModelForSequenceClassification": "modeling_pangu.PanguAlphaForSequenceClassification",
         },
         "num_hidden_layers": config.num_layers,
         "hidden_size": config.hidden_size,

@@ -33,23 +33,6 @@ ODD_TEXTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def load(tmp_path_factory):
-    os.environ.update(HF_HUB_OFFLINE="1", HF_MODULES_CACHE=str(tmp_path_factory.mktemp("modules")))
-    import transformers
-
-    return lambda kind, folder, **options: getattr(transformers, kind).from_pretrained(
-        folder, trust_remote_code=True, **options
-    )
-
-
-@pytest.fixture(scope="module")
-def trained_tokenizer(tmp_path_factory):
-    out = tmp_path_factory.mktemp("data") / "prepared"
-    commands.succeeds("prepare", f"--input={SHIPPED / 'sample.txt'}", f"--out={out}", "--vocab_size=1500")
-    return Tokenizer.load(out)
-
-
 @pytest.fixture(
     scope="module",
     params=[(kind, norm) for kind in ("released", "trained") for norm in ("before_query", "after_query")],
@@ -101,7 +84,8 @@ def test_ids_and_decoded_text_match_ours(load, exported, tmp_path):
         )
         for text in texts:
             ids = model.tokenizer.encode(text)
-            assert tokenizer(text).input_ids == ids, text
+            assert tokenizer(text, split_special_tokens=True).input_ids == ids, text
+            assert tokenizer(text).input_ids == ids or tokenizer.pad_token in text, text
             assert tokenizer.decode(ids) == model.tokenizer.decode(ids)
         # Evaluation harnesses stop at the end token's text, and would stop at once if it were empty.
         assert tokenizer.decode([tokenizer.eos_token_id]) == tokenizer.eos_token != ""

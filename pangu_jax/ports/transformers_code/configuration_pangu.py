@@ -24,6 +24,7 @@ class PanguAlphaConfig(PretrainedConfig):
         layer_norm_epsilon: float = 1e-5,
         dropout: float = 0.1,
         attention_dropout: float = 0.0,
+        initializer_range: float = 0.02,
         use_cache: bool = True,
         tie_word_embeddings: bool = True,
         **settings: Any,
@@ -39,6 +40,7 @@ class PanguAlphaConfig(PretrainedConfig):
         self.layer_norm_epsilon = layer_norm_epsilon
         self.dropout = dropout
         self.attention_dropout = attention_dropout
+        self.initializer_range = initializer_range
         self.use_cache = use_cache
         self.tie_word_embeddings = tie_word_embeddings
         super().__init__(**settings)

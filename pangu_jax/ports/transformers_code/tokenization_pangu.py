@@ -15,7 +15,7 @@ RELEASED_SPACE, RELEASED_NEWLINE = "▂", "▃"
 
 
 class PanguAlphaTokenizer(PreTrainedTokenizer):
-    """It adds no token to a text, and takes `<eot>` in a text for plain characters."""
+    """It adds no token to a text, unless `add_eos_token` is set."""
 
     vocab_files_names = {"vocab_file": FILE_NAME}  # noqa: RUF012
     model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012
@@ -27,10 +27,18 @@ class PanguAlphaTokenizer(PreTrainedTokenizer):
             "eos_token": self.pieces.id_to_piece(end_id),
             "pad_token": self.pieces.id_to_piece(pad_id),
             "padding_side": "left",
-            "split_special_tokens": True,
             "special_tokens_pattern": "none",
         }
         super().__init__(cuts_words=cuts_words, end_id=end_id, pad_id=pad_id, **defaults | settings)
+        self.add_eos_token = settings.get("add_eos_token", self.add_eos_token)
+
+    @property
+    def add_eos_token(self) -> bool:
+        return self.special_tokens_pattern == "eos"
+
+    @add_eos_token.setter
+    def add_eos_token(self, value: bool) -> None:
+        self.special_tokens_pattern = self.init_kwargs["special_tokens_pattern"] = "eos" if value else "none"
 
     @property
     def vocab_size(self) -> int:
@@ -59,12 +67,12 @@ class PanguAlphaTokenizer(PreTrainedTokenizer):
         return self.pieces.id_to_piece(index)
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        # SentencePiece decodes a control token to nothing, and callers look for the end token's text.
-        runs = groupby(self.pieces.piece_to_id(tokens), self.pieces.is_control)
-        text = "".join(
-            "".join(map(self.pieces.id_to_piece, ids)) if is_control else self.pieces.decode(list(ids))
-            for is_control, ids in runs
-        )
+        # SentencePiece would decode the end token to nothing, and a token that the user added to " ⁇ ".
+        runs = groupby(tokens, self.added_tokens_encoder.__contains__)
+        return "".join("".join(run) if is_added else self._text(list(run)) for is_added, run in runs)
+
+    def _text(self, tokens: list[str]) -> str:
+        text = self.pieces.decode(self.pieces.piece_to_id(tokens))
         if self.cuts_words:
             return text.replace(" ", "").replace(RELEASED_SPACE, " ").replace(RELEASED_NEWLINE, "\n")
         return text
