@@ -6,6 +6,7 @@ tokens, and `finish_reason`, which is `stop` (the end token or a stop string) or
 
 import argparse
 import json
+import re
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.grouping import in_groups
@@ -21,20 +22,28 @@ SAMPLING_FLAGS = {
     "repetition_penalty": (float, "above 1, tokens that have occurred become less likely"),
     "seed": (int, "the same seed gives the same answer"),
 }
+ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 ROUNDS = 8  # of full batches, between one printing and the next
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--prompt", metavar="TEXT", help="the text to continue")
+    source.add_argument(
+        "--prompt", type=_unescaped, metavar="TEXT", help=r"the text to continue; \n is a line break"
+    )
     add_inputs(source, "JSON lines of `text` or `ids`, or a prompt a line", required=False)
     for name, (kind, meaning) in SAMPLING_FLAGS.items():
         default = getattr(Settings, name)
         meaning += "" if default is None else f" (default: {default})"
         parser.add_argument(f"--{name}", type=kind, default=default, metavar="N", help=meaning)
     parser.add_argument(
-        "--stop", action="append", default=[], metavar="TEXT", help="end here; may be repeated"
+        "--stop",
+        action="append",
+        type=_unescaped,
+        default=[],
+        metavar="TEXT",
+        help="end here; may be repeated",
     )
     parser.add_argument("--json", action="store_true", help="print a JSON line a prompt")
 
@@ -57,6 +66,11 @@ def run(args: argparse.Namespace) -> None:
         for text in model.follow(model.new_stream(args.prompt, settings)):
             print(text, end="", flush=True)
         print()
+
+
+def _unescaped(text: str) -> str:
+    """A shell leaves `\\n` as two characters. Any other backslash stands for itself."""
+    return re.sub(r"\\([nt\\])", lambda match: ESCAPES[match[1]], text)
 
 
 def _as_json(completion: Completion) -> str:

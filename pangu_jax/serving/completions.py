@@ -1,9 +1,10 @@
 """POST /v1/completions."""
 
 import asyncio
+import secrets
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 
 import orjson
 from aiohttp import web
@@ -13,10 +14,12 @@ from pangu_jax.inference.api import LanguageModel
 from pangu_jax.inference.stream import Stream
 from pangu_jax.serving.choices import Choice, Json
 from pangu_jax.serving.metrics import Metrics
-from pangu_jax.serving.protocol import ApiError, CompletionRequest
+from pangu_jax.serving.protocol import ApiError, CompletionRequest, StreamOptions
 from pangu_jax.serving.worker import Inbox, Progress, Worker
 
 BODY_SECONDS = 60
+STALL_SECONDS = 30  # that a client may leave its answer unread
+PADDING = 64  # bytes; an obfuscated chunk's size is a multiple
 EVENT_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -57,10 +60,10 @@ class Completions:
             raise ApiError.of(error) from None
         if len(streams) > self._capacity:
             raise ApiError(400, f"n × prompts may be at most {self._capacity} on this server", "n")
-        if len(streams) + sum(worker.open_streams for worker in self.workers) > self._capacity:
+        if len(streams) + sum(len(worker.unfinished) for worker in self.workers) > self._capacity:
             raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
 
-        worker, inbox = min(self.workers, key=lambda worker: worker.open_streams), Inbox()
+        worker, inbox = min(self.workers, key=lambda worker: len(worker.unfinished)), Inbox()
         prompt_tokens = sum(stream.prompt_length - stream.lead for stream in streams[:: request.n or 1])
         self.metrics.prompt_tokens.inc(prompt_tokens)
         head = {
@@ -70,8 +73,7 @@ class Completions:
             "model": name,
         }
 
-        def usage() -> Json:
-            new = sum(len(stream.tokens) for stream in streams)
+        def usage(new: int) -> Json:
             return {
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": new,
@@ -80,23 +82,34 @@ class Completions:
 
         worker.submit(streams, inbox)
         try:
-            news = self._listen(inbox, len(streams))
+            news, new = self._listen(inbox, len(streams)), 0
             if not request.stream:
                 progress: list[list[Progress]] = [[] for _ in choices]
                 async for each in news:
                     progress[each.choice].append(each)
+                    new += len(each.tokens)
                 written = await asyncio.to_thread(lambda: list(map(Choice.write, choices, progress)))
-                return json_response(head | {"choices": written, "usage": usage()})
+                whole = json_response(head | {"choices": written, "usage": usage(new)})
+                await whole.prepare(http)
+                await _unless_stalled(http, whole.write_eof())
+                return whole
+            options = request.stream_options or StreamOptions()
             response = web.StreamResponse(headers=EVENT_HEADERS)
             await response.prepare(http)
+
+            async def send(body: Json) -> None:
+                await _unless_stalled(http, response.write(_event(body, bool(options.include_obfuscation))))
+
             try:
                 async for each in news:
-                    await response.write(_event(head | {"choices": [choices[each.choice].write([each])]}))
-                if request.stream_options and request.stream_options.include_usage:
-                    await response.write(_event(head | {"choices": [], "usage": usage()}))
+                    new += len(each.tokens)
+                    so_far = {"usage": usage(new)} if options.continuous_usage_stats else {}
+                    await send(head | {"choices": [choices[each.choice].write([each])]} | so_far)
+                if options.include_usage:
+                    await send(head | {"choices": [], "usage": usage(new)})
             except ApiError as error:  # too late for a status
-                await response.write(_event(error.body))
-            await response.write(b"data: [DONE]\n\n")
+                await send(error.body)
+            await _unless_stalled(http, response.write_eof(b"data: [DONE]\n\n"))
             return response
         finally:
             worker.withdraw(streams)
@@ -143,5 +156,18 @@ def json_response(body: Json, status: int = 200) -> web.Response:
     return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
 
-def _event(body: Json) -> bytes:
+async def _unless_stalled(http: web.Request, write: Awaitable[None]) -> None:
+    """Drops a client that has stopped reading, whose answer would otherwise stay in memory for good."""
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            await write
+    except TimeoutError:
+        if http.transport:
+            http.transport.abort()
+        raise ConnectionResetError from None
+
+
+def _event(body: Json, is_padded: bool) -> bytes:
+    if is_padded:
+        body = body | {"obfuscation": secrets.token_urlsafe(PADDING)[: -len(orjson.dumps(body)) % PADDING]}
     return b"data: " + orjson.dumps(body) + b"\n\n"

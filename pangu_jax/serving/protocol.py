@@ -25,7 +25,7 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     @classmethod
-    def of(cls, error: UserError | UserError) -> "ApiError":
+    def of(cls, error: UserError) -> "ApiError":
         return cls(400, str(error), error.name if isinstance(error, SettingError) else "prompt")
 
 
@@ -34,7 +34,9 @@ class _Strict(BaseModel):
 
 
 class StreamOptions(_Strict):
-    include_usage: bool | None = None
+    include_usage: bool | None = None  # in a last chunk
+    continuous_usage_stats: bool | None = None  # vLLM's: the usage so far, in every chunk
+    include_obfuscation: bool | None = None  # padding, so that a chunk's size does not betray its text
 
 
 class CompletionRequest(_Strict):

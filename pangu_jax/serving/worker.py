@@ -45,7 +45,7 @@ class Worker:
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.healthy = engine, True
-        self.open_streams = 0  # submitted and not yet withdrawn
+        self.unfinished: set[Stream] = set()  # submitted, and neither finished nor withdrawn
         self._loop = asyncio.get_running_loop()
         self._orders: queue.SimpleQueue[dict[Stream, _Listener | None] | None] = queue.SimpleQueue()
         self._listeners: dict[Stream, _Listener] = {}
@@ -53,12 +53,12 @@ class Worker:
         self._thread.start()
 
     def submit(self, streams: list[Stream], inbox: Inbox) -> None:
-        self.open_streams += len(streams)
+        self.unfinished.update(streams)
         self._orders.put({stream: _Listener(inbox, choice) for choice, stream in enumerate(streams)})
 
     def withdraw(self, streams: list[Stream]) -> None:
         """Follows every `submit`, whether the streams have finished or their client has gone."""
-        self.open_streams -= len(streams)
+        self.unfinished.difference_update(streams)
         self._orders.put(dict.fromkeys(streams))
 
     def close(self) -> None:
@@ -66,25 +66,32 @@ class Worker:
         self._thread.join()
 
     def _run(self) -> None:
-        while self._take_orders():
+        has_failed = False
+        while self._take_orders(has_failed):
             news: list[tuple[Inbox, Progress | Exception]]
             try:
                 advanced = self.engine.step()
                 news = [
                     (self._listeners[each].inbox, self._listeners[each].catch_up(each)) for each in advanced
                 ]
-                self.healthy = True
+                ended, has_failed = [each for each in advanced if each.finish_reason], False
+                self.healthy |= bool(advanced)
             except Exception as error:
                 logger.exception("a step of the model failed")
-                failed, self.healthy = list(self._listeners), False
-                news = [(self._listeners[each].inbox, error) for each in failed]
-                for stream in failed:
-                    self.engine.abort(stream)
-            self._loop.call_soon_threadsafe(_deliver, news)
+                ended, has_failed, self.healthy = list(self._listeners), True, False
+                news = [(self._listeners[each].inbox, error) for each in ended]
+                self.engine.abort(*ended)
+            self._loop.call_soon_threadsafe(self._deliver, news, ended)
 
-    def _take_orders(self) -> bool:
+    def _deliver(self, news: list[tuple[Inbox, Progress | Exception]], ended: list[Stream]) -> None:
+        self.unfinished.difference_update(ended)
+        for inbox, progress in news:
+            inbox.put_nowait(progress)
+
+    def _take_orders(self, must_wait: bool) -> bool:
         """Waits until there is work. False: time to end."""
-        while not self._orders.empty() or not self.engine.load:
+        while must_wait or not self._orders.empty() or not self.engine.load:
+            must_wait = False
             if (order := self._orders.get()) is None:
                 return False
             for stream, listener in order.items():
@@ -95,8 +102,3 @@ class Worker:
                     del self._listeners[stream]
                     self.engine.abort(stream)
         return True
-
-
-def _deliver(news: list[tuple[Inbox, Progress | Exception]]) -> None:
-    for inbox, progress in news:
-        inbox.put_nowait(progress)

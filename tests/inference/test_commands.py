@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from pangu_jax.cli import main
+from pangu_jax.cli import main, parse
 from tests.commands import succeeds
 from tests.inference import models
 from tests.inference.models import random_model, saved, scripted_model, small_tokenizer
@@ -34,6 +34,14 @@ def test_generate_gives_a_json_line_a_record(folder, tmp_path, capsys):
     )
     expected = {"text": "你好，", "ids": small_tokenizer().encode("你好，𠮷"), "finish_reason": "stop"}
     assert list(map(json.loads, capsys.readouterr().out.splitlines())) == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [(r"好。\n答：", "好。\n答："), (r"a\tb\\n", "a\tb\\n"), (r"\d\好", r"\d\好")]
+)
+def test_escapes_in_a_prompt_and_a_stop(typed, meant):
+    args = parse(["generate", "--model=m", f"--prompt={typed}", f"--stop={typed}"])
+    assert (args.prompt, args.stop) == (meant, [meant])
 
 
 def test_score_takes_text_and_ids(tmp_path, capsys):

@@ -212,7 +212,7 @@ def test_threads_share_a_model():
         ([1], {"temperature": float("nan")}, "temperature must be"),
         ([1], {"top_p": 1.5}, "top_p must be"),
         ([1], {"max_tokens": -1}, "max_tokens must be"),
-        ([1], {"stop": ""}, "stop must be"),
+        ([1], {"top_k": -2}, "top_k must be"),
     ],
 )
 def test_refusals(prompt, settings, message):

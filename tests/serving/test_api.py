@@ -1,7 +1,8 @@
 import json
+import socket
 import urllib.error
 import urllib.request
-from contextlib import closing
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 import numpy as np
@@ -119,7 +120,7 @@ def test_characters_of_several_tokens_are_streamed_whole():
         ({"logprobs": 21}, 400, "logprobs"),
         ({"n": 0}, 400, "n"),
         ({"n": 100, "prompt": ["a", "b"]}, 400, "n"),
-        ({"stop": [""]}, 400, "stop"),
+        ({"top_k": -2}, 400, "top_k"),
         ({"stop": [1]}, 400, "stop"),
         ({"prompt": ""}, 400, "prompt"),
         ({"prompt": []}, 400, "prompt"),
@@ -151,6 +152,57 @@ def test_a_malformed_body_is_a_bad_request(url, body):
 def test_nulls_and_huge_but_harmless_numbers_are_accepted(url):
     fields = {"prompt": "a", "stop": None, "suffix": None, "n": None, "seed": -(10**30), "top_k": 10**30}
     assert send(url, fields | {"max_tokens": None})[1]["usage"]["completion_tokens"] == 48
+
+
+@pytest.mark.parametrize("fields", [{"top_k": -1}, {"stop": ""}, {"stop": [""]}, {"stop": []}])
+def test_what_clients_send_for_no_limit_changes_nothing(url, fields):
+    assert complete(url, seed=1, extra_body=fields).choices == complete(url, seed=1).choices
+
+
+def test_usage_in_every_chunk_and_padding_that_hides_a_chunks_size(url):
+    options = {"continuous_usage_stats": True, "include_obfuscation": True}
+    body = json.dumps({"prompt": "a", "seed": 1, "stream": True, "stream_options": options}).encode()
+    with DIRECT.open(f"{url}/v1/completions", body) as response:
+        *events, _ = response.read().removesuffix(b"\n\n").split(b"\n\n")
+    chunks = [json.loads(event.removeprefix(b"data: ")) for event in events]
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(range(1, 17))
+    assert len({len(event) % 64 for event in events}) == 1 < len({len(x["obfuscation"]) for x in chunks})
+    plain = complete(url, stream=True, stream_options={"include_obfuscation": False})
+    assert not any("obfuscation" in chunk.to_dict() for chunk in plain)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_stops_reading_holds_no_place_and_is_dropped(stream, monkeypatch):
+    from pangu_jax.serving import completions
+
+    # A long name in every chunk soon fills the sockets' buffers.
+    name, model = "x" * (100_000 if stream else 20_000_000), pangu_jax.load(STORED, streams=4)
+    monkeypatch.setattr(completions.Completions, "served_name", lambda _, asked: asked or name)
+    body = json.dumps({"prompt": "a", "n": 4, "max_tokens": 40, "stream": stream})
+    model.prompted[name] = model
+    with serving(model, max_queue=0) as url, ExitStack() as clients:
+        for seconds in 600, 0.1:
+            monkeypatch.setattr(completions, "STALL_SECONDS", seconds, raising=False)
+            stalled = clients.enter_context(closing(HTTPConnection(url.removeprefix("http://"))))
+            stalled.request("POST", "/v1/completions", body)
+            if seconds > 1:
+                assert stalled.sock.recv(1, socket.MSG_PEEK)
+                eventually(lambda: model.engines[0].load == 0)
+                assert complete(url, n=4).usage.completion_tokens == 64
+        eventually(lambda: metrics(url).get('pangu_requests_total{status="499"}') == 1)
+
+
+def test_a_server_answers_again_after_a_step_that_failed_midway(monkeypatch):
+    model = pangu_jax.load(STORED)
+    decoder = model.engines[0].decoder
+    forward = decoder._forward
+    with serving(model) as url:
+        expected = complete(url, seed=1).choices
+        with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
+            patch.setattr(decoder, "_forward", lambda *arguments: (forward(*arguments), 1 / 0))
+            complete(url)
+        assert complete(url, seed=1).choices == expected
+        assert send(url, path="/health")[0] == 200
 
 
 def test_health_metrics_and_unknown_routes(url):
