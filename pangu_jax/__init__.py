@@ -9,8 +9,9 @@ from pangu_jax.config.files import load_config
 if TYPE_CHECKING:
     from input_pipeline.readers.decoding import PathLike
     from pangu_jax.inference.api import LanguageModel
+    from pangu_jax.model.network import PanGu
 
-__all__ = ["Config", "load", "load_config", "train", "tune"]
+__all__ = ["Config", "load", "load_config", "load_flax", "train", "tune"]
 
 
 def train(
@@ -60,3 +61,13 @@ def load(model: "PathLike", **options: Any) -> "LanguageModel":
     from pangu_jax.inference.api import LanguageModel
 
     return LanguageModel(model, **options)
+
+
+def load_flax(model: "PathLike") -> "tuple[PanGu, dict[str, Any]]":
+    """A Flax module and its float32 variables: `module.apply(variables, ids)` gives the logits."""
+    from pangu_jax.model.network import PanGu
+    from pangu_jax.model.weights import flax_variables
+    from pangu_jax.storage.model_folder import open_model
+
+    stored = open_model(model)
+    return PanGu(stored.config), flax_variables(stored.weights)

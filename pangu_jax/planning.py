@@ -15,8 +15,6 @@ from ascend_bridge.runner.plan import MUON_TURNS
 from input_pipeline.io.errors import UserError
 from pangu_jax.config import Config
 from pangu_jax.kernels.choice import Target, activation_dtype, training_kernels
-from pangu_jax.kernels.xla.attention import hopper_attention
-from pangu_jax.kernels.xla.blocked_attention import blocked_attention
 from pangu_jax.model.weights import weight_specs
 from pangu_jax.training.muon import ROUNDS
 from partitioning.plan import Plan, Workload
@@ -112,11 +110,11 @@ def program_of(config: Config, hardware: Hardware, target: Target | None = None)
     target = target or _target_of(hardware)
     dtype = target.training_dtype(config.model, config.train.dtype)
     kernels = training_kernels(target, config.model, dtype)
-    fused = kernels.attention is not blocked_attention
+    fused = kernels.attention_name != "blocked"
     software = replace(
         HOPPER if target.is_hopper else Software(),
         attention="fused" if fused else "blocked",
-        stores_mask=kernels.attention is not hopper_attention,
+        stores_mask=kernels.attention_name != "Hopper flash",
         most_unrolled_layers=target.most_unrolled_layers,
         logit_rows=kernels.logit_rows,
     )

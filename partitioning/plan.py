@@ -55,10 +55,9 @@ class Plan:
         """Whether sharded weights are gathered at each use, and not once a step as under a pipeline."""
         return self.optimizer_shard and self.pipeline == 1 and self.data > 1
 
-    @property
-    def can_unroll(self) -> bool:
-        """Whether every chip has all the layers at hand; see `unrolled.py`."""
-        return self.pipeline == 1 and not self.gathers_layer_by_layer
+    def unrolls(self, num_layers: int, most_unrolled_layers: int) -> bool:
+        """Whether the layers are written out, and not looped over. Every chip must have them all at hand."""
+        return self.pipeline == 1 and not self.gathers_layer_by_layer and num_layers <= most_unrolled_layers
 
     def __str__(self) -> str:
         return " ".join(f"{name}={str(value).lower()}" for name, value in asdict(self).items())

@@ -27,7 +27,7 @@ class ShardedLoss:
     trainable: Tree = (
         None  # the specs of the weights that get gradients, with None for the rest; by default all
     )
-    unrolls: bool = False  # where the plan allows it
+    most_unrolled_layers: int = 0
 
     def value(self, weights: Tree, rows: Tree) -> Array:
         def on_device(weights: Tree, rows: Tree) -> Array:
@@ -44,7 +44,8 @@ class ShardedLoss:
             return sum_over_copies(plan, spec, gradient)
 
         def on_device(weights: Tree, rows: Tree) -> tuple[Array, Tree]:
-            stage = self._stage(UnrolledStage if self.unrolls and plan.can_unroll else Stage, weights, rows)
+            unrolls = plan.unrolls(len(self.placement.layer_order), self.most_unrolled_layers)
+            stage = self._stage(UnrolledStage if unrolls else Stage, weights, rows)
             loss, d_shared, d_layers = stage.loss_and_gradients()
             gradients = jax.tree.map(reduce, trainable, {"shared": d_shared, "layers": d_layers})
             return lax.psum(loss, (DATA, STAGE)), gradients

@@ -38,7 +38,7 @@ def packed_rows(model, batch_size, seed=0):
 def trainer_for(config, plan=None, unrolls=False):
     plan = plan or Plan()
     trainer = Trainer(config, plan, build_mesh(plan, jax.devices()[: plan.chips]), Target("cpu", False))
-    trainer.loss = replace(trainer.loss, unrolls=unrolls)  # as on an H100
+    trainer.loss = replace(trainer.loss, most_unrolled_layers=64 * unrolls)  # as on an H100
     return trainer
 
 

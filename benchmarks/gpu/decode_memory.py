@@ -15,12 +15,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from pangu_jax import load_config
 from pangu_jax.inference import loading
-from pangu_jax.inference.backend import Backend
 from pangu_jax.inference.batch import Batch, Counts
 from pangu_jax.inference.decoder import cache_shape
 from pangu_jax.inference.devices import spread
 from pangu_jax.inference.forward import Forward
-from pangu_jax.kernels.xla.paged_attention import Cache
+from pangu_jax.kernels.interface import DecodingKernels
+from pangu_jax.kernels.xla.paged_attention import KVCache
 from pangu_jax.model.weights import stored_shapes
 from pangu_jax.quantization.codes import GROUP, QuantizedTensor, is_transposed
 from pangu_jax.runtime import GPU_MEMORY_SHARE
@@ -48,7 +48,7 @@ def hollow_model(shape: str, to: str) -> StoredModel:
 
 
 def report(shape: str, to: str, streams: int, chip: str, gib: float) -> None:
-    stored, mesh, backend = hollow_model(shape, to), absent_mesh(Plan(), chip), Backend()
+    stored, mesh, kernels = hollow_model(shape, to), absent_mesh(Plan(), chip), DecodingKernels()
 
     def abstract(size: tuple[int, ...], dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(size, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
@@ -60,19 +60,19 @@ def report(shape: str, to: str, streams: int, chip: str, gib: float) -> None:
         mock.patch.object(loading, "_stack", stack),
         mock.patch.object(jax, "device_put", lambda x, _: abstract(x.shape, x.dtype)),
     ):
-        weights = loading.load_weights(stored, mesh, backend.matrix)
+        weights = loading.load_weights(stored, mesh, kernels.matrix)
     card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": gib * 2**30 * GPU_MEMORY_SHARE})
-    cache = cache_shape(stored, spread(stored, [card], None, streams).cells, backend)
-    for tokens in backend.buckets[0], backend.buckets[-1]:
-        keys = streams * stored.config.seq_len + backend.buckets[-1]
+    cache = cache_shape(stored, spread(stored, [card], None, streams).slots, kernels)
+    for tokens in kernels.buckets[0], kernels.buckets[-1]:
+        keys = streams * stored.config.seq_len + kernels.buckets[-1]
         batch = Batch(*[abstract((tokens,))] * 4, *[abstract((keys,))] * 2)
         arguments = (
             weights,
-            Cache(*[abstract(cache.shape, cache.dtype)] * 2),
+            KVCache(*[abstract(cache.shape, cache.dtype)] * 2),
             batch,
             Counts(*[abstract(())] * 3),
         )
-        step = jax.jit(Forward(stored.config, backend, mesh), donate_argnums=1)
+        step = jax.jit(Forward(stored.config, kernels, mesh), donate_argnums=1)
         used = step.lower(*arguments).compile().memory_analysis()
         total = (
             used.argument_size_in_bytes

@@ -120,14 +120,15 @@ def attention() -> None:
     """Forward and backward, at the shapes of 350M and 2.6B."""
     import jax
 
-    from pangu_jax.kernels.xla.attention import cudnn_attention, hopper_attention
+    from pangu_jax.kernels.hopper.flash_attention import attend as hopper_attention
+    from pangu_jax.kernels.xla.attention import cudnn_attention
 
     def causal_alone(q: Any, k: Any, v: Any, *_: Any) -> Any:
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
 
     @partial(jax.jit, static_argnums=0)
     def both_passes(kernel: Any, segments: Any, d_out: Any, *qkv: Any) -> Any:
-        out, pullback = jax.vjp(lambda *qkv: kernel(*qkv, segments, None), *qkv)
+        out, pullback = jax.vjp(lambda *qkv: kernel(*qkv, segments), *qkv)
         return out, pullback(d_out)
 
     kernels = {"ours": hopper_attention, "cuDNN": cudnn_attention, "cuDNN with no mask": causal_alone}

@@ -14,7 +14,7 @@ import numpy as np
 from input_pipeline.io.errors import UserError
 from input_pipeline.readers.decoding import PathLike
 from pangu_jax.inference.decoder import Decoder
-from pangu_jax.inference.devices import choose_backend, spread
+from pangu_jax.inference.devices import choose_kernels, spread
 from pangu_jax.inference.engine import Engine
 from pangu_jax.inference.request import Completion, Score, SettingError, Settings
 from pangu_jax.inference.scoring import Scored, in_tree_order
@@ -57,10 +57,10 @@ class LanguageModel:
         self.config, self.tokenizer, self.end_id = stored.config, stored.tokenizer, stored.end_id
         groups, cells = spread(stored, devices, tensor, streams)
         cells = min(cache_tokens or cells, streams * self.config.seq_len)
-        backend = choose_backend(stored, groups[0], kernels)
+        chosen = choose_kernels(stored, groups[0], kernels)
         choices = min(self.config.vocab_size, (self.tokenizer or self.config).vocab_size)
         self.engines = [
-            Engine(Decoder(stored, group, backend, streams, cells, tables), choices) for group in groups
+            Engine(Decoder(stored, group, chosen, streams, cells, tables), choices) for group in groups
         ]
         self._lead = np.zeros(0, np.int32)
         self.prompted: dict[str, LanguageModel] = {}

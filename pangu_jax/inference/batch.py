@@ -1,6 +1,6 @@
 """What one step of the model is told: tokens of any sequences, side by side, and which keys each sees.
 
-The cache is a pool of cells that hold one token's keys and values each. A step lists the cells that it
+The KV cache is a pool of slots that hold one token's keys and values each. A step lists the slots that it
 needs, its own among them. The token at place p of that list sees entry s when s <= p < until[s]. That one
 rule covers unrelated sequences, a prefix that several share, and a whole tree of continuations.
 """
@@ -17,7 +17,7 @@ class Batch(NamedTuple):
     positions_N: Any
     places_N: Any  # rising
     wanted_W: Any  # the tokens whose logits are needed, rising
-    cells_S: Any
+    slots_S: Any
     until_S: Any
 
 

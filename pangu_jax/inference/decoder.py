@@ -1,4 +1,4 @@
-"""One copy of a model on its devices, with its cache."""
+"""One copy of a model on its devices, with its KV cache."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from pangu_jax.inference.backend import Backend
 from pangu_jax.inference.batch import Batch, Counts, bucket, padded, resolved
 from pangu_jax.inference.forward import CACHE_AXES, Forward
 from pangu_jax.inference.loading import load_weights
-from pangu_jax.kernels.xla.paged_attention import Cache
+from pangu_jax.kernels.interface import DecodingKernels
+from pangu_jax.kernels.xla.paged_attention import TILE_ROWS, KVCache
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.model.weights import Weights
 from pangu_jax.quantization.codes import QuantizedTensor
@@ -22,74 +22,72 @@ from pangu_jax.storage.model_folder import StoredModel
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
 
-CELL_TILE = 64  # a GPU reads so many cells at once
-
 
 class Decoder:
     def __init__(
         self,
         stored: StoredModel,
         devices: Sequence[Any],
-        backend: Backend,
+        kernels: DecodingKernels,
         streams: int,
-        cells: int,
+        slots: int,
         prompt_vectors: Sequence[np.ndarray] = (),
     ) -> None:
-        self.config, self.backend, self.streams = stored.config, backend, streams
-        self.max_tokens = backend.buckets[-1]  # a step
-        self.cells = max(cells, self.config.seq_len + self.max_tokens)
+        self.config, self.kernels, self.streams = stored.config, kernels, streams
+        self.max_tokens = kernels.buckets[-1]  # a step
+        self.slots = max(slots, self.config.seq_len + self.max_tokens)
         self._max_keys = streams * self.config.seq_len + self.max_tokens
         mesh = build_mesh(Plan(tensor=len(devices)), devices)
-        self._weights = load_weights(stored, mesh, backend.matrix)
+        self._weights = load_weights(stored, mesh, kernels.matrix)
         self._everywhere = NamedSharding(mesh, PartitionSpec())
         if prompt_vectors:
             self._weights[VECTORS] = jax.device_put(np.concatenate(prompt_vectors), self._everywhere)
-        shape, sharding = cache_shape(stored, self.cells, backend), NamedSharding(mesh, CACHE_AXES)
+        shape, sharding = cache_shape(stored, self.slots, kernels), NamedSharding(mesh, CACHE_AXES)
         self._zeros = partial(jnp.zeros, shape.shape, shape.dtype, device=sharding)
         self._forward = jax.jit(
-            partial(_unpacked, Forward(self.config, backend, mesh)),
+            partial(_unpacked, Forward(self.config, kernels, mesh)),
             static_argnums=0,
             donate_argnums=2,
             out_shardings=(None, sharding),
-            compiler_options=backend.compiler_options,
+            compiler_options=kernels.compiler_options,
         )
-        self._cache: Cache | None = None
+        self._cache: KVCache | None = None
         self.reset()
 
     def reset(self) -> None:
         """Starts an empty KV cache. A step that was cut short may have donated or spoiled the old one."""
         for array in self._cache or ():
             array.delete()  # a traceback may still hold it, and the device has no room for two
-        self._cache = Cache(self._zeros(), self._zeros())
+        self._cache = KVCache(self._zeros(), self._zeros())
         # What stand-ins refer to.
         self.drawn_D = jax.device_put(np.zeros(self.streams, np.int32), self._everywhere)
 
     def step(self, batch: Batch) -> Array:
         """Writes the batch into the cache. Returns the wanted logits, then rows of padding."""
-        counts = Counts(len(batch.ids_N), len(batch.wanted_W), len(batch.cells_S))
-        tokens = bucket(counts.tokens, self.backend.buckets)
+        counts = Counts(len(batch.ids_N), len(batch.wanted_W), len(batch.slots_S))
+        tokens = bucket(counts.tokens, self.kernels.buckets)
         # Generation wants a row for each stream at most, and scoring up to all: two programs a bucket.
-        few = bucket(self.streams, self.backend.buckets)
+        few = bucket(self.streams, self.kernels.buckets)
         wanted = min(tokens, few) if counts.wanted <= few else tokens
         lengths = Batch(tokens, tokens, tokens, wanted, self._max_keys, self._max_keys)
         packed = np.concatenate([*map(padded, batch, lengths), counts], dtype=np.int32)  # one transfer
-        self.backend.before_step()
+        self.kernels.before_step()
         logits_WV, self._cache = self._forward(lengths, self._weights, self._cache, packed, self.drawn_D)
         return logits_WV
 
 
 def _unpacked(
-    forward: Forward, lengths: Batch, weights: Weights, cache: Cache, packed: Array, drawn_D: Array
+    forward: Forward, lengths: Batch, weights: Weights, cache: KVCache, packed: Array, drawn_D: Array
 ) -> Any:
     ids_N, *rest, counts = jnp.split(packed, np.cumsum(lengths))
     return forward(weights, cache, Batch(resolved(ids_N, drawn_D), *rest), Counts(*counts))
 
 
-def cache_shape(stored: StoredModel, cells: int, backend: Backend) -> jax.ShapeDtypeStruct:
+def cache_shape(stored: StoredModel, slots: int, kernels: DecodingKernels) -> jax.ShapeDtypeStruct:
     """Of the keys, and of the values. A compressed model's are kept in bfloat16."""
     config = stored.config
-    shape = config.num_layers, config.num_heads, cells + -cells % CELL_TILE, config.head_size
-    return jax.ShapeDtypeStruct(shape, backend.narrow_cache if is_compressed(stored) else jnp.float32)
+    shape = config.num_layers, config.num_heads, slots + -slots % TILE_ROWS, config.head_size
+    return jax.ShapeDtypeStruct(shape, kernels.narrow_cache if is_compressed(stored) else jnp.float32)
 
 
 def is_compressed(stored: StoredModel) -> bool:

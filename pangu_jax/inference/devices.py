@@ -1,28 +1,27 @@
 """How a model is spread over the devices, and how much cache it gets."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from input_pipeline.io.errors import UserError
-from pangu_jax.inference.backend import Backend
-from pangu_jax.inference.decoder import CELL_TILE, cache_shape, is_compressed
+from pangu_jax.inference.decoder import cache_shape, is_compressed
 from pangu_jax.inference.loading import stored_bytes
-from pangu_jax.kernels.choice import HOPPER_HEADS, Target
+from pangu_jax.kernels.choice import Target, decoding_kernels
+from pangu_jax.kernels.interface import DecodingKernels
+from pangu_jax.kernels.xla.paged_attention import TILE_ROWS
 from pangu_jax.storage.model_folder import StoredModel
 from partitioning.plan import divisors
 
 CPU_CACHE_BYTES = 2**30
-WORTH_COMPILING = 1_500_000  # weights; a smaller model has answered by the time Numba has loaded
 USABLE = 0.94  # of what JAX has of an accelerator's memory; the rest is for activations
 
 
 class Spread(NamedTuple):
     groups: list[Sequence[Any]]  # each holds one copy of the model
-    cells: int  # of each copy's cache
+    slots: int  # of each copy's cache
 
 
 def spread(stored: StoredModel, devices: Sequence[Any] | None, tensor: int | None, streams: int) -> Spread:
@@ -38,37 +37,24 @@ def spread(stored: StoredModel, devices: Sequence[Any] | None, tensor: int | Non
             f"tensor={tensor} must divide the {config.num_heads} heads and the feed-forward width, and there "
             f"are {len(devices)} devices; choose one of {options}"
         )
-    tile = cache_shape(stored, CELL_TILE, Backend())
-    cell_bytes, weight_bytes = 2 * tile.size * tile.dtype.itemsize // CELL_TILE, stored_bytes(stored)
+    tile = cache_shape(stored, TILE_ROWS, DecodingKernels())
+    slot_bytes, weight_bytes = 2 * tile.size * tile.dtype.itemsize // TILE_ROWS, stored_bytes(stored)
     memory = (devices[0].memory_stats() or {}).get("bytes_limit", 0)  # a CPU gives none
     for size in [tensor] if tensor else options:
         room = int(USABLE * memory * size - weight_bytes) if memory else CPU_CACHE_BYTES
-        if not memory or room >= (config.seq_len + Backend.buckets[-1]) * cell_bytes:
+        if not memory or room >= (config.seq_len + DecodingKernels.buckets[-1]) * slot_bytes:
             groups = [devices[start : start + size] for start in range(0, len(devices) - size + 1, size)]
-            return Spread(groups, min(streams * config.seq_len, room // cell_bytes))
+            return Spread(groups, min(streams * config.seq_len, room // slot_bytes))
     raise UserError(
         f"the model's {weight_bytes / 2**30:.1f} GiB and its cache do not fit {size} × "
         f"{memory / 2**30:.1f} GiB of device memory; shrink it with `compress`, or use more devices"
     )
 
 
-def choose_backend(stored: StoredModel, devices: Sequence[Any], kernels: str) -> Backend:
-    config = stored.config
-    suits = devices[0].platform == "cpu" and len(devices) == 1 and os.name == "posix"
-    suits &= config.hidden_size % 16 == 0 and config.ffn_size % 16 == 0
-    if kernels not in ("auto", "xla", "cpu") or (kernels == "cpu" and not suits):
-        raise UserError(
-            f"kernels={kernels} cannot run here: choose auto or xla. cpu needs one CPU device, and "
-            "model.hidden_size and model.ffn_size in multiples of 16"
-        )
-    is_large = sum(math.prod(x.shape) for x in stored.weights.values()) >= WORTH_COMPILING
-    if kernels == "cpu" or (kernels == "auto" and suits and is_large):
-        from pangu_jax.inference import cpu  # loads Numba
-
-        return cpu.backend(config.head_size)
-    target = Target.of(devices[0])
-    if kernels == "auto" and target.is_hopper and is_compressed(stored) and config.head_size in HOPPER_HEADS:
-        from pangu_jax.inference import hopper
-
-        return hopper.BACKEND
-    return Backend(compiler_options=target.compiler_options)
+def choose_kernels(stored: StoredModel, devices: Sequence[Any], asked: str) -> DecodingKernels:
+    weights = sum(math.prod(x.shape) for x in stored.weights.values())
+    kernels = decoding_kernels(
+        Target.of(devices[0]), stored.config, weights, is_compressed(stored), len(devices), asked
+    )
+    kernels.announce()
+    return kernels

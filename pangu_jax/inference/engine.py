@@ -53,7 +53,7 @@ class Engine:
         self.streams: list[Stream] = []  # unfinished, in order of arrival
         self.running: list[Stream] = []  # the first of those, which hold cells
         self._aborted: deque[Stream] = deque()
-        self._pool = CellPool(decoder.cells)
+        self._pool = CellPool(decoder.slots)
         self._flights: deque[Flight] = deque()
         self._lock, self._is_consistent = threading.RLock(), True
 
@@ -90,7 +90,7 @@ class Engine:
     def _recover(self) -> None:
         """Drops the whole cache. Running streams keep their tokens, and have them computed again."""
         self.decoder.reset()
-        self._pool, self._flights = CellPool(self.decoder.cells), deque()
+        self._pool, self._flights = CellPool(self.decoder.slots), deque()
         for stream in self.running:
             stream.rewind(sampling.noise_width(self._choices))
             if stream.finish_reason and stream in self.streams:
@@ -108,7 +108,7 @@ class Engine:
         while self._aborted:
             self._remove(self._aborted[0])
             self._aborted.popleft()
-        while len(self._flights) <= self.decoder.backend.steps_ahead and (turns := self._schedule()):
+        while len(self._flights) <= self.decoder.kernels.steps_ahead and (turns := self._schedule()):
             if not (flight := self._launch(turns)):
                 break
             self._flights.append(flight)
@@ -140,7 +140,7 @@ class Engine:
         nothing = np.zeros(0, np.int32)
         cells, _ = self._pool.reserve(self.decoder.max_tokens, nothing, ()) or (nothing, 0)
         draw = sampling.Draw(0, Settings(logprobs=1), nothing, 0, np.random.default_rng(0))
-        for size in self.decoder.backend.buckets if len(cells) else ():
+        for size in self.decoder.kernels.buckets if len(cells) else ():
             zeros, places = np.zeros(size), np.arange(size)
             self._sample(
                 self.decoder.step(Batch(zeros, zeros, places, [0], cells[:size], places + 1)), [draw]
@@ -192,7 +192,7 @@ class Engine:
 
     def _sample(self, logits_WV: Array, draws: list[sampling.Draw]) -> sampling.Drawn:
         decoder = self.decoder
-        rows = min(len(logits_WV), bucket(decoder.streams, decoder.backend.buckets))
+        rows = min(len(logits_WV), bucket(decoder.streams, decoder.kernels.buckets))
         drawn = sampling.sample(
             logits_WV, draws, decoder.drawn_D, rows, self._choices, decoder.config.seq_len
         )

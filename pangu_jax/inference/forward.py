@@ -10,14 +10,13 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from pangu_jax.config import ModelConfig
-from pangu_jax.inference.backend import Backend
 from pangu_jax.inference.batch import Batch, Counts
 from pangu_jax.inference.loading import partition_specs
-from pangu_jax.kernels.choice import Kernels
-from pangu_jax.kernels.xla.matrix import Embedding, Matrix
-from pangu_jax.kernels.xla.paged_attention import Cache, View
+from pangu_jax.kernels.interface import DecodingKernels
+from pangu_jax.kernels.xla.matrix import Matrix
+from pangu_jax.kernels.xla.paged_attention import AttentionMetadata, KVCache
 from pangu_jax.model.collectives import Collectives, OneDevice
-from pangu_jax.model.network import Layout, PanGu
+from pangu_jax.model.network import Block, Layout, PanGu
 from pangu_jax.model.prompt_vectors import VECTORS, add_prompt_vectors
 from pangu_jax.model.weights import Weights
 from partitioning.rules import AXIS_RULES, TENSOR
@@ -26,7 +25,7 @@ CACHE_AXES = PartitionSpec(None, AXIS_RULES["heads"])
 
 
 class WholeSequence(Collectives):
-    """Tensor parallelism for steps too short to split: every shard keeps every token."""
+    """Tensor parallelism without sequence parallelism, since a step is too short to split."""
 
     def index(self) -> Array:
         return lax.axis_index(TENSOR)
@@ -38,10 +37,12 @@ class WholeSequence(Collectives):
 @dataclass(frozen=True)
 class Forward:
     config: ModelConfig
-    backend: Backend
+    kernels: DecodingKernels
     mesh: Any
 
-    def __call__(self, weights: Weights, cache: Cache, batch: Batch, counts: Counts) -> tuple[Array, Cache]:
+    def __call__(
+        self, weights: Weights, cache: KVCache, batch: Batch, counts: Counts
+    ) -> tuple[Array, KVCache]:
         """The wanted logits [W, V], and the cache with this batch's keys and values."""
         if self.mesh.size == 1:
             logits_WV, cache = self._shard(OneDevice(), weights, cache, batch, counts)
@@ -61,44 +62,51 @@ class Forward:
         return logits_WV[:, : self.config.vocab_size], cache
 
     def _shard(
-        self, collectives: Collectives, weights: Weights, cache: Cache, batch: Batch, counts: Counts
-    ) -> tuple[Array, Cache]:
-        model = PanGu(self.config, kernels=Kernels(matmul=lambda x, m: m.times(x)), collectives=collectives)
+        self, collectives: Collectives, weights: Weights, cache: KVCache, batch: Batch, counts: Counts
+    ) -> tuple[Array, KVCache]:
+        kernels, top = self.kernels, self.config.num_layers - 1
         words = weights["shared"]["word_embedding"].select(0, counts.wanted)
-        shared = weights["shared"] | {"word_embedding": Embedding(words)}
+        model = PanGu(self.config, kernels=kernels, collectives=collectives)
+        model = model.bind_shared(weights["shared"] | {"word_embedding": words})
         layout = Layout(batch.positions_N[None], jnp.zeros_like(batch.positions_N[None]))
-        view = View(batch.places_N, counts.tokens, batch.cells_S, batch.until_S, counts.keys)
-        sight = self.backend.look(view, cache)
+        metadata = AttentionMetadata(batch.places_N, counts.tokens, batch.slots_S, batch.until_S, counts.keys)
+        prepared = kernels.prepare_attention(metadata, cache)
         is_real_N = jnp.arange(len(batch.ids_N)) < counts.tokens
-        cells_N = jnp.where(is_real_N, batch.cells_S[batch.places_N], cache.keys.shape[2])
+        slots_N = jnp.where(is_real_N, batch.slots_S[batch.places_N], cache.slots)  # padding is not written
 
-        def layer(index: ArrayLike, rows: Array) -> PanGu:
-            block = jax.tree.map(
-                lambda w: w.select(index, rows) if isinstance(w, Matrix) else w[index],
-                weights["layers"],
-                is_leaf=lambda w: isinstance(w, Matrix),
+        def block(index: ArrayLike, rows: Array) -> Block:
+            return model.bind_block(
+                jax.tree.map(
+                    lambda w: w.select(index, rows) if isinstance(w, Matrix) else w[index],
+                    weights["layers"],
+                    is_leaf=lambda w: isinstance(w, Matrix),
+                )
             )
-            return model.using(shared, block)
 
-        def run_layer(index: Array, state: tuple[Array, Cache]) -> tuple[Array, Cache]:
-            (x, cache), bound = state, layer(index, counts.tokens)
-            x, q, k, v = bound.before_attention(x, layout, False)
-            cache = cache.store(index, cells_N, k[0], v[0])
-            attended = self.backend.attend(q[0], cache, index, sight)
-            return bound.after_attention(x, attended[None], layout, 0), cache
+        def run_layer(index: ArrayLike, state: tuple[Array, KVCache], is_top: bool = False) -> Any:
+            x, cache = state
 
-        top = self.config.num_layers - 1
-        x = model.using(shared).embed(batch.ids_N[None], layout)
-        x = add_prompt_vectors(model, weights.get(VECTORS), x, batch.ids_N[None])
-        x, cache = lax.fori_loop(0, top, run_layer, (x, cache), unroll=self.backend.layers_a_turn)
+            def write_and_attend(q: Array, k: Array, v: Array) -> Array:
+                nonlocal cache
+                cache = cache.write(index, slots_N, k[0], v[0])
+                return kernels.attention(q[0], cache, index, prepared)[None]
 
-        # Every token gives the Query layer a key and a value, but only the wanted ones ask.
-        _, _, k, v = layer(top, counts.tokens).before_attention(x, layout, True)
-        cache = cache.store(top, cells_N, k[0], v[0])
-        bound = layer(top, counts.wanted)
-        layout = Layout(layout.positions[:, batch.wanted_W], layout.segments[:, batch.wanted_W])
-        view = view._replace(places_N=batch.places_N[batch.wanted_W], queries=counts.wanted)
-        x, q, _, _ = bound.before_attention(x[:, batch.wanted_W], layout, True)
-        attended = self.backend.attend(q[0], cache, top, self.backend.look(view, cache))
-        x = bound.after_attention(x, attended[None], layout, top)
-        return words.times(bound.head(x)[0]), cache
+            x = model.layer(block(index, counts.tokens), x, layout, index, is_top, write_and_attend)
+            return x, cache
+
+        x = add_prompt_vectors(
+            model, weights.get(VECTORS), model.embed(batch.ids_N[None], layout), batch.ids_N[None]
+        )
+        x, cache = lax.fori_loop(0, top, run_layer, (x, cache), unroll=kernels.unroll)
+
+        # Every token gives the top layer a key and a value, but only the wanted tokens need its output.
+        # So it runs once for each purpose, and XLA drops the half of each run whose result is unused.
+        _, cache = run_layer(top, (x, cache), is_top=True)
+        x, layout = jax.tree.map(lambda each: each[:, batch.wanted_W], (x, layout))
+        metadata = metadata._replace(places_N=batch.places_N[batch.wanted_W], queries=counts.wanted)
+
+        def attend(q: Array, k: Array, v: Array) -> Array:
+            return kernels.attention(q[0], cache, top, kernels.prepare_attention(metadata, cache))[None]
+
+        x = model.layer(block(top, counts.wanted), x, layout, top, True, attend)
+        return words.matmul(model.head(x)[0]), cache

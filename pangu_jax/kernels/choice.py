@@ -1,40 +1,45 @@
-"""Which implementation of each heavy operation a device runs, and in which number type."""
+"""Which kernels a device runs, and in which number type.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+Our own kernels are imported only once they are chosen, since Numba and Pallas are slow to load.
+"""
+
+import os
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
 
 from input_pipeline.io.errors import UserError
 from pangu_jax.config import DType, ModelConfig
-from pangu_jax.kernels.xla import attention, log_sum_exp, norm
-from pangu_jax.kernels.xla import matmul as products
-from pangu_jax.kernels.xla.blocked_attention import BLOCKED_RESIDUALS, blocked_attention
+from pangu_jax.kernels.interface import DecodingKernels, Kernels
+from pangu_jax.kernels.xla import log_sum_exp, matmul, norm
+from pangu_jax.kernels.xla.attention import cudnn_attention
+from pangu_jax.kernels.xla.blocked_attention import blocked_attention
+from pangu_jax.kernels.xla.paged_attention import TILE_ROWS
 
-KEPT = "matmul_output"
-WIDE = 256  # from this hidden size, our own CPU kernels repay the seconds that they take to compile
-HOPPER_JAX = (0, 11, 2), (0, 13)  # Mosaic GPU changes between releases; under others, cuDNN and XLA serve
-HOPPER_HEADS = range(16, 129, 16)  # sizes that the kernels of `hopper/` take
+SWITCH = "PANGU_KERNELS"
+# Below these sizes, the CPU kernels do not repay the time that Numba takes to load and compile.
+LEAST_HIDDEN_TO_TRAIN, LEAST_WEIGHTS_TO_DECODE = 256, 1_500_000
+HOPPER_JAX = (0, 11, 2), (0, 13)  # from and below; Mosaic GPU changes between releases
 MOST_UNROLLED = 64  # layers; the compile takes longer with each
 # XLA's own matmuls are no faster and take long to tune, and to join two matmuls it copies their factors.
 CUBLAS_ALONE = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
+# XLA's part of decoding on a CPU is too small to share out, and its threads would take the kernels' cores.
+ONE_THREAD = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+
+Needs = dict[str, bool]  # each condition of a fast path, in words, and whether it holds
 
 
-@dataclass(frozen=True)
-class Kernels:
-    """The defaults are the plain definitions."""
-
-    attention: Callable[..., Array] = attention.plain_attention
-    matmul: Callable[[Array, Any], Array] = products.plain_matmul
-    product: products.Product = products.plain_product
-    norm_gradients: norm.Gradients = norm.gradients
-    log_sum_exp: Callable[[Array], Array] = log_sum_exp.in_two_passes
-    logit_rows: int = 4096  # tokens whose logits exist at one time
-    numbers_at_once: int = 0  # of Muon's matrices; one small matrix would leave most of a GPU idle
+def _switch_is_xla() -> bool:
+    if (value := os.environ.get(SWITCH, "").lower()) not in ("", "auto", "xla"):
+        raise UserError(f"{SWITCH}={value} must be auto or xla")
+    return value == "xla"
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,8 @@ class Target:
     platform: str  # cpu, gpu or tpu
     has_bfloat16: bool
     int16_is_faster: bool = False  # with AVX2, but not AVX-512, whose floats are as fast
-    is_hopper: bool = False  # an H100 or H200, under a JAX that can build the kernels of `hopper/`
+    generation: int = 0  # of an NVIDIA GPU: Ampere is 8, and Hopper 9
+    only_xla: bool = field(default_factory=_switch_is_xla)
 
     @classmethod
     def of(cls, device: Any) -> "Target":
@@ -59,11 +65,12 @@ class Target:
 
     @classmethod
     def nvidia(cls, generation: int) -> "Target":
-        """Ampere is 8, and Hopper 9."""
-        oldest, too_new = HOPPER_JAX
-        return cls(
-            "gpu", generation >= 8, is_hopper=generation == 9 and oldest <= jax.__version_info__ < too_new
-        )
+        return cls("gpu", generation >= 8, generation=generation)
+
+    @property
+    def is_hopper(self) -> bool:
+        """An H100 or H200 that may run the kernels of `hopper/`. Otherwise it is treated as an A100."""
+        return self.generation == 9 and not self.only_xla and all(_hopper_needs().values())
 
     @property
     def compiler_options(self) -> dict[str, Any] | None:
@@ -82,9 +89,12 @@ class Target:
     def training_dtype(self, config: ModelConfig, asked: DType | None) -> DType:
         if asked == "int16" and self.platform != "cpu":
             raise UserError(f"train.dtype=int16 is for CPUs; on a {self.platform.upper()}, leave it unset")
-        return asked or (
-            "int16" if self.int16_is_faster and config.hidden_size >= WIDE else self.fastest_dtype
+        if asked == "int16" and (why := f"{SWITCH}=xla is set" if self.only_xla else _cpu_fault()):
+            raise UserError(f"train.dtype=int16 needs our CPU kernels, but {why}; leave it unset")
+        int16_pays = (
+            self.int16_is_faster and config.hidden_size >= LEAST_HIDDEN_TO_TRAIN and not self.only_xla
         )
+        return asked or ("int16" if int16_pays and not _cpu_fault() else self.fastest_dtype)
 
 
 def activation_dtype(dtype: DType) -> DType:
@@ -93,44 +103,161 @@ def activation_dtype(dtype: DType) -> DType:
 
 
 def training_kernels(target: Target, config: ModelConfig, dtype: DType) -> Kernels:
-    if target.platform == "cpu":
-        return _cpu_kernels(config, dtype)
-    if target.platform == "tpu":
-        fused, fits = attention.splash_attention, config.seq_len % attention.SPLASH_TILE == 0
-        return Kernels(fused if fits and not config.attention_dropout else blocked_attention)
-    return _gpu_kernels(target, config, dtype)
+    kernels = Kernels(
+        blocked_attention, layer_norm=norm.layer_norm_with(norm.gradients), attention_name="blocked"
+    )
+    fused = {"model.attention_dropout=0": not config.attention_dropout}
+    return {"cpu": _train_on_cpu, "gpu": _train_on_gpu, "tpu": _train_on_tpu}[target.platform](
+        kernels, fused, target, config, dtype
+    )
 
 
-def _gpu_kernels(target: Target, config: ModelConfig, dtype: DType) -> Kernels:
-    attend: Callable[..., Array] = blocked_attention
-    if target.has_bfloat16 and dtype != "float32" and not config.attention_dropout:
-        if target.is_hopper and config.head_size in HOPPER_HEADS and config.seq_len % 64 == 0:
-            attend = attention.hopper_attention
-        elif config.head_size in range(8, 129, 8) and config.seq_len % 2 == 0:
-            attend = attention.cudnn_attention
-    matmul = partial(products.matmul_by, products.plain_product)
-    kernels = Kernels(attend, matmul, log_sum_exp=log_sum_exp.in_one_pass, numbers_at_once=2**25)
-    if target.is_hopper:
-        from pangu_jax.kernels.hopper.norm import gradients
-
-        return replace(kernels, norm_gradients=gradients)
-    return kernels
-
-
-def _cpu_kernels(config: ModelConfig, dtype: DType) -> Kernels:
-    attend: Callable[..., Array] = blocked_attention
-    product: products.Product = products.cpu_product
+def _train_on_cpu(
+    kernels: Kernels, needs: Needs, target: Target, config: ModelConfig, dtype: DType
+) -> Kernels:
+    product: matmul.Product = matmul.cpu_product
     if dtype == "int16":
         from pangu_jax.kernels.cpu.int16_product import int16_product
 
-        product = int16_product
-    whole_lanes = config.head_size % 16 == config.seq_len % 16 == 0
-    if config.hidden_size >= WIDE and whole_lanes and not config.attention_dropout:
-        attend = attention.flash_attention
-    return Kernels(attend, partial(products.matmul_by, product), product, logit_rows=512)
+        product, kernels = int16_product, replace(kernels, matmul_name="int16")
+    kernels = replace(kernels, matmul=partial(matmul.matmul_by, product), product=product, logit_rows=512)
+    if target.only_xla or config.hidden_size < LEAST_HIDDEN_TO_TRAIN:
+        return kernels
+    needs |= {
+        "a head size and model.seq_len in multiples of 16": config.head_size % 16 == config.seq_len % 16 == 0
+    }
+    if missed := _missed("flash attention", needs) or _cpu_fault():
+        return replace(kernels, missed=missed)
+    from pangu_jax.kernels.cpu.flash_attention import attend
+
+    return replace(kernels, attention=attend, attention_name="CPU flash")
 
 
-def keep_products(primitive: Any, *args: Any, **params: Any) -> bool:
-    """The policy of selective recomputation: store what matmuls and attention give, and redo the rest."""
-    named = jax.checkpoint_policies.save_only_these_names(KEPT, BLOCKED_RESIDUALS, attention.SPLASH_RESIDUALS)
-    return primitive.name.startswith("dot_product_attention_fwd") or named(primitive, *args, **params)
+def _train_on_gpu(
+    kernels: Kernels, needs: Needs, target: Target, config: ModelConfig, dtype: DType
+) -> Kernels:
+    multiply = partial(matmul.matmul_by, matmul.plain_product)
+    kernels = replace(kernels, matmul=multiply, log_sum_exp=log_sum_exp.in_one_pass, numbers_at_once=2**25)
+    if target.only_xla or not target.has_bfloat16:
+        return kernels
+    needs |= {"a train.dtype of 16 bits": dtype != "float32"}
+    cudnn_needs = needs | _head_size_in(8, config) | {"an even model.seq_len": config.seq_len % 2 == 0}
+    if missed := _missed("cuDNN's attention", cudnn_needs):
+        kernels = replace(kernels, missed=missed)
+    else:
+        kernels = replace(kernels, attention=cudnn_attention, attention_name="cuDNN")
+    if target.generation != 9:
+        return kernels
+    if target.is_hopper:
+        from pangu_jax.kernels.hopper.norm import gradients
+
+        kernels = replace(kernels, layer_norm=norm.layer_norm_with(gradients), matmul_name="cuBLAS")
+    needs |= _head_size_in(16, config) | {
+        f"a model.seq_len in multiples of {TILE_ROWS}": config.seq_len % TILE_ROWS == 0
+    }
+    if missed := _missed("Hopper's flash attention", _hopper_needs() | needs):
+        return replace(kernels, missed=missed)
+    from pangu_jax.kernels.hopper.flash_attention import attend
+
+    return replace(kernels, attention=attend, attention_name="Hopper flash")
+
+
+def _train_on_tpu(
+    kernels: Kernels, needs: Needs, target: Target, config: ModelConfig, dtype: DType
+) -> Kernels:
+    if target.only_xla:
+        return kernels
+    needs |= {"a model.seq_len in multiples of 128": config.seq_len % 128 == 0}
+    if missed := _missed("splash attention", needs):
+        return replace(kernels, missed=missed)
+    from pangu_jax.kernels.tpu.splash_attention import attend
+
+    return replace(kernels, attention=attend, attention_name="splash")
+
+
+def decoding_kernels(
+    target: Target, config: ModelConfig, weights: int, is_compressed: bool, shards: int, asked: str = "auto"
+) -> DecodingKernels:
+    """`asked` is the caller's `kernels`; with cpu, a model gets the CPU kernels however small it is."""
+    if asked not in ("auto", "xla", "cpu"):
+        raise UserError(f"kernels={asked} must be auto, xla or cpu")
+    if asked == "xla" or (asked == "auto" and target.only_xla):
+        return DecodingKernels(compiler_options=target.compiler_options)
+    if asked == "cpu" or (target.platform == "cpu" and weights >= LEAST_WEIGHTS_TO_DECODE):
+        kernels = _decode_on_cpu(target, config, shards)
+        if asked == "cpu" and kernels.missed:
+            raise UserError(f"kernels=cpu cannot run here: {kernels.missed}")
+        return kernels
+    return _decode_on_hopper(target, config, is_compressed) if target.generation == 9 else DecodingKernels()
+
+
+def _decode_on_cpu(target: Target, config: ModelConfig, shards: int) -> DecodingKernels:
+    """At a few rows XLA reads weights at a fraction of the memory's speed, widens a whole int8 or 16-bit
+    matrix before it multiplies, and wakes its threads anew for each product. These kernels read each weight
+    once, as it is stored, and their threads stay awake through a step.
+    """
+    needs = {
+        "one CPU device, under Linux or macOS": target.platform == "cpu"
+        and shards == 1
+        and os.name == "posix",
+        "model.hidden_size and ffn_size in multiples of 16": config.hidden_size % 16
+        == config.ffn_size % 16
+        == 0,
+    }
+    if missed := _missed("fast decoding", needs) or _cpu_fault():
+        return DecodingKernels(missed=missed)
+    from pangu_jax.kernels.cpu import decode_attention, panels, team
+
+    kernels = DecodingKernels(
+        matrix=panels.Panels,
+        matmul_name="CPU panel",
+        buckets=(1, 4, 8, 16, 64, 256),  # padding costs these kernels nothing, but it does cost XLA's part
+        compiler_options=ONE_THREAD,
+        before_step=team.wake,
+    )
+    if config.head_size % 16:
+        return kernels
+    return replace(kernels, attention=decode_attention.attend, attention_name="CPU paged")
+
+
+def _decode_on_hopper(target: Target, config: ModelConfig, is_compressed: bool) -> DecodingKernels:
+    """A layer takes under a tenth of a millisecond, so nothing may wait for the host: attention loops over
+    its keys inside one kernel, and each step is queued before the last has ended.
+    """
+    needs = _hopper_needs() | _head_size_in(16, config) | {"a model from `compress`": is_compressed}
+    if missed := _missed("Hopper's decoding", needs):
+        return DecodingKernels(missed=missed, compiler_options=target.compiler_options)
+    from pangu_jax.kernels.hopper import decode_attention, decode_matmul
+
+    return DecodingKernels(
+        matrix=decode_matmul.StreamedMatrix,
+        matmul_name="Hopper streamed",
+        attention=decode_attention.attend,
+        attention_name="Hopper paged",
+        prepare_attention=decode_attention.block_mask,
+        narrow_cache=jnp.bfloat16,
+        # So that the products for queries, keys and values run side by side.
+        compiler_options=CUBLAS_ALONE | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"},
+        unroll=4,
+        steps_ahead=1,
+    )
+
+
+def _missed(fast_path: str, needs: Needs) -> str | None:
+    lacking = [need for need, holds in needs.items() if not holds]
+    return f"{fast_path} would be faster, but it needs {', and '.join(lacking)}" if lacking else None
+
+
+def _head_size_in(multiple: int, config: ModelConfig) -> Needs:
+    fits = config.head_size % multiple == 0 and config.head_size <= 128
+    return {f"a head size in multiples of {multiple}, up to 128": fits}
+
+
+def _hopper_needs() -> Needs:
+    oldest, too_new = (".".join(map(str, version)) for version in HOPPER_JAX)
+    fits = HOPPER_JAX[0] <= jax.__version_info__ < HOPPER_JAX[1]
+    return {f'Python 3.12 or later, with: pip install "jax[cuda13]>={oldest},<{too_new}"': fits}
+
+
+def _cpu_fault() -> str | None:
+    return None

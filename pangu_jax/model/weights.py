@@ -4,17 +4,20 @@ The tree is `{"shared": ..., "layers": ...}`, and every array under "layers" has
 Stored weights have one tensor a layer instead, named like `layers.3.ffn_up.kernel`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import unflatten_dict
 from jax import Array
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.config import ModelConfig
-from pangu_jax.model.network import Layout, PanGu
+from pangu_jax.model.network import Block, Layout, PanGu
 from partitioning.rules import WeightSpec
 
 Weights = dict[str, Any]
@@ -26,11 +29,13 @@ def weight_specs(config: ModelConfig) -> Weights:
     shared, block = jax.eval_shape(lambda: _declare(config, jax.random.key(0)))
 
     def specs(boxes: Weights, shape: tuple[int, ...], axes: tuple[str, ...]) -> Weights:
-        return jax.tree.map(
-            lambda box: WeightSpec(shape + box.value.shape, axes + box.names),
-            boxes,
-            is_leaf=lambda node: isinstance(node, nn.Partitioned),
-        )
+        def spec(path: tuple[Any, ...], box: Any) -> WeightSpec:
+            if not isinstance(box, nn.Partitioned):
+                name = jax.tree_util.keystr(path, simple=True, separator=".")
+                raise UserError(f"the weight {name} has no logical axes; declare it with `self.weight`")
+            return WeightSpec(shape + box.value.shape, axes + box.names)
+
+        return jax.tree.map_with_path(spec, boxes, is_leaf=lambda node: isinstance(node, nn.Partitioned))
 
     return {"shared": specs(shared, (), ()), "layers": specs(block, (config.num_layers,), ("layers",))}
 
@@ -58,8 +63,25 @@ def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     }
 
 
+def flax_variables(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """What `PanGu.apply` takes, from tensors under their stored names."""
+    params = {
+        name.replace("layers.", "layers_", 1): jnp.asarray(np.asarray(x), jnp.float32)
+        for name, x in tensors.items()
+    }
+    return {"params": unflatten_dict(params, sep=".")}
+
+
+class _OneLayer(PanGu):
+    """Declares every kind of weight once, however deep the model is."""
+
+    @nn.compact
+    def __call__(self, ids_BT: Array, layout: Layout | None = None) -> Array:
+        layout = Layout(ids_BT, ids_BT)
+        return self.head(self.layer(self.part(Block, "block"), self.embed(ids_BT, layout), layout, 0))
+
+
 def _declare(config: ModelConfig, key: Array) -> tuple[Weights, Weights]:
-    token = jnp.zeros((1, 1), jnp.int32)
-    shared = dict(PanGu(config).init(key, token, Layout(token, token))["params"])
+    shared = dict(_OneLayer(config, with_axes=True).init(key, jnp.zeros((1, 1), jnp.int32))["params"])
     block = shared.pop("block")
     return shared, block

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pangu_jax.model.loss import cross_entropy, scale_gradients
 from pangu_jax.model.network import PanGu
-from pangu_jax.model.vocabulary import cross_entropy, scale_gradients
 
 T = TypeVar("T")
 BLOCKS_OF_THE_USUAL = 4  # smaller blocks waste less on the last, which is part full

@@ -166,6 +166,6 @@ def _announce(trainer: Trainer, data: TrainingData) -> None:
     )
     if config.tune.learned_vectors:
         logger.info("the weights are frozen, and %d prompt vectors learn", config.tune.learned_vectors)
-    attention = trainer.model.kernels.attention.__name__.replace("_", " ")
-    logger.info("%d × %s, %s, %s", len(devices), devices[0].device_kind, trainer.dtype, attention)
+    logger.info("%d × %s, %s", len(devices), devices[0].device_kind, trainer.dtype)
+    trainer.model.kernels.announce()
     logger.info("plan: %s", trainer.placement.plan)

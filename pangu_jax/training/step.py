@@ -10,12 +10,13 @@ from jax import Array
 
 from input_pipeline.dataset.rows import Rows
 from pangu_jax.config import Config
-from pangu_jax.kernels.choice import Target, activation_dtype, keep_products, training_kernels
+from pangu_jax.kernels.choice import Target, activation_dtype, training_kernels
+from pangu_jax.kernels.xla.remat import selective_policy
 from pangu_jax.model.collectives import OneDevice
 from pangu_jax.model.dropout import row_keys
+from pangu_jax.model.loss import cross_entropy
 from pangu_jax.model.network import Layout, PanGu
 from pangu_jax.model.prompt_vectors import VECTORS, add_prompt_vectors, with_prompt_vectors
-from pangu_jax.model.vocabulary import cross_entropy
 from pangu_jax.model.weights import Weights, initial_weights, weight_specs
 from pangu_jax.training.answer_loss import answer_loss
 from pangu_jax.training.muon import orthogonalized
@@ -64,9 +65,13 @@ class Trainer:
         kernels = training_kernels(target, config.model, self.dtype)
         self.model = PanGu(config.model, activation_dtype(self.dtype), kernels, collectives)
         parts = _parts_of(self.model, config.tune.method)
-        unrolls = config.model.num_layers <= target.most_unrolled_layers
         self.loss = ShardedLoss(
-            self.placement, parts, self.model.dtype, keep_products, self.trainable, unrolls
+            self.placement,
+            parts,
+            self.model.dtype,
+            selective_policy,
+            self.trainable,
+            target.most_unrolled_layers,
         )
         outputs = self.state_shardings, self.placement.everywhere
         compiled = partial(jax.jit, compiler_options=target.compiler_options)
@@ -135,14 +140,14 @@ def _batch(rows: Any, factor: Array | float, dropout_keys: Array | None = None) 
 
 def _parts_of(model: PanGu, tuning_method: str | None) -> Parts:
     def embed(shared: Weights, batch: Batch) -> Array:
-        x = model.using(shared).embed(batch.ids, batch.layout)
+        x = model.bind_shared(shared).embed(batch.ids, batch.layout)
         return add_prompt_vectors(model, shared.get(VECTORS), x, batch.ids)
 
     def layer(shared: Weights, own: Weights, x: Array, batch: Batch, index: Array, is_top: Any) -> Array:
-        return model.using(shared, own).layer(x, batch.layout, index, is_top)
+        return model.bind_shared(shared).layer(model.bind_block(own), x, batch.layout, index, is_top)
 
     def loss(shared: Weights, x: Array, batch: Batch) -> Array:
-        arrays = shared["word_embedding"], model.using(shared).head(x), batch.targets, batch.weights
+        arrays = shared["word_embedding"], model.bind_shared(shared).head(x), batch.targets, batch.weights
         if tuning_method:
             return answer_loss(model, tuning_method == "full", *arrays)
         return cross_entropy(model, *arrays)

@@ -89,7 +89,7 @@ class Program:
         return plan.gathers_layer_by_layer and not self.software.gathers_once
 
     def is_unrolled(self, plan: Plan) -> bool:
-        return plan.can_unroll and self.work.num_layers <= self.software.most_unrolled_layers
+        return plan.unrolls(self.work.num_layers, self.software.most_unrolled_layers)
 
     def microbatch_tokens(self, plan: Plan) -> int:
         return self.work.batch_size // (plan.data * plan.microbatches) * self.work.seq_len

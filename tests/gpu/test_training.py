@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from pangu_jax.kernels.choice import Target
-from pangu_jax.kernels.xla.attention import hopper_attention, plain_attention
+from pangu_jax.kernels.hopper.flash_attention import attend as hopper_attention
+from pangu_jax.kernels.xla.attention import plain_attention
 from pangu_jax.training.step import Trainer
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan

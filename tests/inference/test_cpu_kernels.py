@@ -25,7 +25,7 @@ def matrix_of(weights_OI, to, kind=Panels):
 
 @jax.jit
 def times(matrix, x, rows):
-    return matrix.select(1, rows).times(x)
+    return matrix.select(1, rows).matmul(x)
 
 
 @pytest.mark.parametrize("to", ["float32", *FORMATS])
@@ -88,10 +88,12 @@ def test_attention_over_a_random_forest(attend, dtype):
     for node, path in enumerate(paths):
         until[path] = node + 1
     places = np.int32([*range(5, 600, 97), *range(keys - 30, keys), 0, 0, 0])
-    cells = random.permutation(800)[:keys].astype(np.int32)
+    slots = random.permutation(800)[:keys].astype(np.int32)
     empty = jnp.zeros((2, 2, 800, 80), jnp.float32 if dtype == jnp.float32 else jnp.uint16)
-    cache = attention.Cache(empty, empty).store(1, cells, jnp.asarray(k), jnp.asarray(v))
-    out = np.asarray(jax.jit(attend)(q, cache, 1, attention.View(places, real, cells, until, keys)))
+    cache = attention.KVCache(empty, empty).write(1, slots, jnp.asarray(k), jnp.asarray(v))
+    out = np.asarray(
+        jax.jit(attend)(q, cache, 1, attention.AttentionMetadata(places, real, slots, until, keys))
+    )
     for n, place in enumerate(places[:real]):
         odds = scipy.special.softmax(np.einsum("hk,shk->hs", q[n], k[paths[place]], dtype=float) / 80**0.5, 1)
         np.testing.assert_allclose(out[n], np.einsum("hs,shk->hk", odds, v[paths[place]]), atol=5e-6)

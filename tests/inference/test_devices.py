@@ -8,8 +8,8 @@ from tests.inference.models import random_model
 
 STORED = random_model()
 WEIGHT_BYTES = sum(x.nbytes for x in STORED.weights.values())
-CELL_BYTES = 2 * 3 * 64 * 4  # keys and values, layers, width, float32
-LEAST_BYTES = WEIGHT_BYTES + (48 + 256) * CELL_BYTES  # with room for one context and one step
+SLOT_BYTES = 2 * 3 * 64 * 4  # keys and values, layers, width, float32
+LEAST_BYTES = WEIGHT_BYTES + (48 + 256) * SLOT_BYTES  # with room for one context and one step
 
 
 def cards(count, memory):
@@ -18,9 +18,9 @@ def cards(count, memory):
 
 @pytest.mark.parametrize(("share", "sizes"), [(2, [1] * 8), (0.9, [2] * 4), (0.5, [4] * 2)])
 def test_a_copy_takes_the_fewest_devices_that_hold_it(share, sizes):
-    groups, cells = spread(STORED, cards(8, share * LEAST_BYTES), None, 16)
+    groups, slots = spread(STORED, cards(8, share * LEAST_BYTES), None, 16)
     assert list(map(len, groups)) == sizes
-    assert LEAST_BYTES <= WEIGHT_BYTES + cells * CELL_BYTES < sizes[0] * share * LEAST_BYTES
+    assert LEAST_BYTES <= WEIGHT_BYTES + slots * SLOT_BYTES < sizes[0] * share * LEAST_BYTES
 
 
 def test_a_model_that_fits_nowhere_is_refused():

@@ -73,7 +73,7 @@ def test_a_short_prompt_gets_the_same_answer_beside_a_long_one(setup, temperatur
 def running_ahead(model, steps=1):
     """As on a GPU."""
     decoder = model.engines[0].decoder
-    decoder.backend = replace(decoder.backend, steps_ahead=steps)
+    decoder.kernels = replace(decoder.kernels, steps_ahead=steps)
     return model
 
 

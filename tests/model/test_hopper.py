@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pangu_jax.inference.hopper import BACKEND
 from pangu_jax.kernels.choice import Target
+from pangu_jax.kernels.hopper import decode_attention, flash_attention, norm, softmax, tiles
 from pangu_jax.kernels.hopper import decode_matmul as matrices
-from pangu_jax.kernels.hopper import flash_attention, norm, softmax, tiles
-from pangu_jax.kernels.hopper.decode_attention import look
-from pangu_jax.kernels.xla.attention import hopper_attention, plain_attention
+from pangu_jax.kernels.hopper.decode_attention import block_mask
+from pangu_jax.kernels.xla.attention import plain_attention
 from pangu_jax.kernels.xla.matrix import Matrix
-from pangu_jax.kernels.xla.paged_attention import Cache, View
+from pangu_jax.kernels.xla.paged_attention import AttentionMetadata, KVCache
 from tests.model.test_kernels import inputs, out_and_gradients
 
 new_jax = pytest.mark.skipif(not Target.nvidia(9).is_hopper, reason="needs JAX 0.11.2, and so Python 3.12")
@@ -27,11 +26,13 @@ def test_a_tokens_reach_is_its_document():
         assert (first[row, place], last[row, place]) == (document[0], document[-1])
 
 
-def test_each_query_sees_the_cells_of_its_own_sequence_in_the_tiles_that_are_read():
+def test_each_query_sees_the_slots_of_its_own_sequence_in_the_tiles_that_are_read():
     shared, first, second = [300, 5, 6], [130, 131], [7]
-    cells, until = [*shared, *first, *shared, *second, 0, 0], [5] * 5 + [9] * 4 + [0, 0]
-    cache = Cache(*jnp.zeros((2, 1, 1, 384, 16)))
-    mask, used, count = look(View(jnp.array([3, 4, 8]), 3, jnp.array(cells), jnp.array(until), 9), cache)
+    slots, until = [*shared, *first, *shared, *second, 0, 0], [5] * 5 + [9] * 4 + [0, 0]
+    cache = KVCache(*jnp.zeros((2, 1, 1, 384, 16)))
+    mask, used, count = block_mask(
+        AttentionMetadata(jnp.array([3, 4, 8]), 3, jnp.array(slots), jnp.array(until), 9), cache
+    )
     seen = [set(np.flatnonzero(row == 0)) for row in np.asarray(mask, np.float32)]
     assert seen == [{*shared, 130}, {*shared, *first}, {*shared, *second}] + [set()] * 61
     assert used[: count[0]].tolist() == [0, 2, 4]
@@ -42,12 +43,14 @@ def test_every_kernel_lowers():
     def all_of_them():
         x, places = jnp.zeros((1, 64, 16, 80), jnp.bfloat16), jnp.arange(16)
         out, pullback = jax.vjp(lambda x: flash_attention.attend(x, x, x, jnp.zeros((1, 64), int)), x)
-        rows, cache = x.reshape(4, 16, -1), Cache(*[x.swapaxes(1, 2)] * 2)
-        codes = BACKEND.matrix(
+        rows, cache = x.reshape(4, 16, -1), KVCache(*[x.swapaxes(1, 2)] * 2)
+        codes = matrices.StreamedMatrix(
             jnp.zeros((1, 64, 1280), jnp.int8), jnp.ones((1, 64, 10), x.dtype), "bfloat16", 0
         )
-        attended = BACKEND.attend(x[0, :16], cache, 0, look(View(places, 16, places, places + 1, 16), cache))
-        return pullback(out), norm.gradients(rows, jnp.ones(1280), rows), codes.times(rows[0]), attended
+        attended = decode_attention.attend(
+            x[0, :16], cache, 0, block_mask(AttentionMetadata(places, 16, places, places + 1, 16), cache)
+        )
+        return pullback(out), norm.gradients(rows, jnp.ones(1280), rows), codes.matmul(rows[0]), attended
 
     assert (
         jax.jit(all_of_them).trace().lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 6
@@ -75,7 +78,9 @@ def test_simulated_attention_matches_the_definition(simulated):
     *arrays, _ = (x[:1] for x in inputs(192, 16, jnp.bfloat16))
     segments = np.searchsorted([10, 130, 131], np.arange(192), "right")[None].astype(np.int32)
     expected = out_and_gradients(plain_attention, *(x.astype(jnp.float32) for x in arrays), segments)
-    np.testing.assert_allclose(out_and_gradients(hopper_attention, *arrays, segments), expected, atol=6e-2)
+    np.testing.assert_allclose(
+        out_and_gradients(flash_attention.attend, *arrays, segments), expected, atol=6e-2
+    )
 
 
 @new_jax
@@ -89,5 +94,7 @@ def test_a_simulated_product_matches_xlas(simulated, monkeypatch, dtype):
     )
     exact = random.choice([-2, -0.5, 0.25, 1], (2, 128, 8))  # scaling by these rounds nothing
     scales = jnp.bfloat16(exact) if dtype == jnp.int8 else None
-    actual, expected = (kind(values, scales, "bfloat16", 1).times(x) for kind in (BACKEND.matrix, Matrix))
+    actual, expected = (
+        kind(values, scales, "bfloat16", 1).matmul(x) for kind in (matrices.StreamedMatrix, Matrix)
+    )
     np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())

@@ -9,20 +9,15 @@ import numpy as np
 import pytest
 import scipy.special
 
-from pangu_jax.config import ModelConfig
-from pangu_jax.kernels.choice import Kernels, Target, training_kernels
+from pangu_jax.kernels.cpu.flash_attention import attend as flash_attention
+from pangu_jax.kernels.interface import Kernels
+from pangu_jax.kernels.tpu.splash_attention import attend as splash_attention
 from pangu_jax.kernels.xla import log_sum_exp, norm
-from pangu_jax.kernels.xla.attention import (
-    cudnn_attention,
-    flash_attention,
-    hopper_attention,
-    plain_attention,
-    splash_attention,
-)
+from pangu_jax.kernels.xla.attention import cudnn_attention, plain_attention
 from pangu_jax.kernels.xla.blocked_attention import blocked_attention
 from pangu_jax.model.dropout import Dropout, Site, row_keys
+from pangu_jax.model.loss import cross_entropy
 from pangu_jax.model.network import PanGu
-from pangu_jax.model.vocabulary import cross_entropy
 from tests.models import SMALL
 
 
@@ -32,10 +27,10 @@ def inputs(length, head_size, dtype=jnp.float32):
     return q, k, v, d_out, np.cumsum(rng.random((2, length)) < 4 / length, axis=1, dtype=np.int32)
 
 
-def out_and_gradients(attention, q, k, v, d_out, segments, dropout=None):
+def out_and_gradients(attention, q, k, v, d_out, segments, **dropout):
     @jax.jit
     def run(q, k, v):
-        out, pullback = jax.vjp(lambda *qkv: attention(*qkv, segments, dropout), q, k, v)
+        out, pullback = jax.vjp(lambda *qkv: attention(*qkv, segments, **dropout), q, k, v)
         return jnp.stack([out, *pullback(d_out)]).astype(jnp.float32)
 
     return run(q, k, v)
@@ -63,36 +58,16 @@ def test_attention_matches_the_definition_and_keeps_documents_apart(
     first = segments == segments[:, :1]
     assert first.any() and not first.all()
     changed = (jnp.where(first[..., None, None], 3 * x, x) for x in (q, k, v))
-    np.testing.assert_array_equal(
-        attention(*changed, segments, None)[~first], attention(q, k, v, segments, None)[~first]
-    )
+    np.testing.assert_array_equal(attention(*changed, segments)[~first], attention(q, k, v, segments)[~first])
 
 
 def test_blocked_attention_drops_the_same_weights_as_the_definition():
     arrays = inputs(41, 8)
     dropout = Dropout.at(0.3, row_keys(0, 1, 2), 0, Site.ATTENTION_WEIGHTS, offset=0)
-    expected = out_and_gradients(plain_attention, *arrays, dropout)
-    actual = out_and_gradients(partial(blocked_attention, block=16), *arrays, dropout)
+    expected = out_and_gradients(plain_attention, *arrays, dropout=dropout)
+    actual = out_and_gradients(partial(blocked_attention, block=16), *arrays, dropout=dropout)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
     assert np.abs(expected - out_and_gradients(plain_attention, *arrays)).max() > 0.1
-
-
-@pytest.mark.parametrize(
-    "platform, fused", [("cpu", flash_attention), ("gpu", cudnn_attention), ("tpu", splash_attention)]
-)
-def test_attention_dropout_never_reaches_a_kernel_that_would_ignore_it(platform, fused):
-    target = Target(platform, True)
-    assert training_kernels(target, ModelConfig(), "bfloat16").attention is fused
-    assert (
-        training_kernels(target, ModelConfig(attention_dropout=0.1), "bfloat16").attention
-        is blocked_attention
-    )
-
-
-def test_a_card_without_bfloat16_gets_float16_and_blocks():
-    target = Target("gpu", False)
-    assert target.fastest_dtype == "float16"
-    assert training_kernels(target, ModelConfig(), "float16").attention is blocked_attention
 
 
 def test_dropout_masks_are_fair_independent_and_repeatable():
@@ -144,25 +119,7 @@ def test_the_norms_gradients_are_the_derived_ones():
         return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5) * scale + bias
 
     actual, expected = (
-        jax.vjp(f, x, scale, bias)[1](dy) for f in (partial(norm.layer_norm, norm.gradients), definition)
+        jax.vjp(f, x, scale, bias)[1](dy) for f in (norm.layer_norm_with(norm.gradients), definition)
     )
     for one, other in zip(actual, expected, strict=True):
         np.testing.assert_allclose(one, other, atol=2e-5)
-
-
-@pytest.mark.parametrize(
-    "generation, sizes, expected",
-    [
-        (7, {}, blocked_attention),
-        (8, {}, cudnn_attention),
-        (9, {}, hopper_attention),
-        (9, {"seq_len": 1000}, cudnn_attention),
-        (9, {"hidden_size": 24 * 16}, cudnn_attention),
-        (9, {"attention_dropout": 0.1}, blocked_attention),
-        (10, {}, cudnn_attention),
-    ],
-)
-def test_only_hopper_gets_hoppers_attention_and_only_in_whole_tiles(monkeypatch, generation, sizes, expected):
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    target = Target.nvidia(generation)
-    assert training_kernels(target, ModelConfig(**sizes), target.fastest_dtype).attention is expected

@@ -9,9 +9,8 @@ from input_pipeline.dataset.rows import Rows, pack
 from pangu_jax.config import Config, ModelConfig
 from pangu_jax.config.files import load_config
 from pangu_jax.config.overrides import override
-from pangu_jax.model.network import Layout, PanGu, hidden_states
-from pangu_jax.model.vocabulary import logits
-from pangu_jax.model.weights import stored_shapes
+from pangu_jax.model.network import Layout, PanGu
+from pangu_jax.model.weights import flax_variables, stored_shapes
 from tests import reference
 from tests.models import (
     assert_tensors_agree,
@@ -27,11 +26,8 @@ VARIANTS = ["before_query", "after_query"]
 
 
 def logits_of(model, weights, rows):
-    def forward(weights):
-        hidden = hidden_states(model, weights, rows.ids, Layout(rows.positions, rows.segments))
-        return logits(model, weights["shared"]["word_embedding"], hidden)
-
-    return np.asarray(jax.jit(forward)(weights))
+    layout = Layout(rows.positions, rows.segments)
+    return np.asarray(jax.jit(model.apply)(flax_variables(weights), rows.ids, layout))
 
 
 @pytest.mark.parametrize("final_norm", VARIANTS)
@@ -44,7 +40,7 @@ def test_logits_loss_and_gradients_match_the_float64_reference(final_norm):
         for row in zip(rows.ids, rows.positions, strict=True)
     ]
     for model in (PanGu(config.model), trainer.model):
-        np.testing.assert_allclose(logits_of(model, placed(trainer, weights), rows), expected, atol=2e-5)
+        np.testing.assert_allclose(logits_of(model, weights, rows), expected, atol=2e-5)
 
     loss, gradients = loss_and_gradients(trainer, weights, rows)
     assert loss == pytest.approx(reference.loss(config.model, weights, rows), abs=1e-5)
@@ -100,7 +96,7 @@ def test_logits_loss_and_gradients_match_the_authors_code(shared, final_norm):
     rows = Rows(ids[:, :-1], ids[:, 1:], positions, np.cumsum(positions == 0, 1), golden["loss_mask"])
     trainer = trainer_for(override(Config(model=shape), {"train.dtype": "float32"}))
 
-    actual = logits_of(trainer.model, placed(trainer, weights), rows)
+    actual = logits_of(trainer.model, weights, rows)
     np.testing.assert_allclose(actual, golden["logits"].reshape(actual.shape), atol=1e-4)
     loss, gradients = loss_and_gradients(trainer, weights, rows)
     assert loss == pytest.approx(golden["loss"].item(), abs=1e-5)
@@ -114,7 +110,7 @@ def test_changing_one_packed_document_leaves_the_next_alone():
     rows = pack(
         [np.array([*first, 9, *second]) for first in ([11, 12, 13], [50, 60, 70])], 16, end_id=9, pad_id=6
     )
-    one, other = logits_of(trainer.model, placed(trainer, reference.random_weights(config.model)), rows)
+    one, other = logits_of(trainer.model, reference.random_weights(config.model), rows)
     np.testing.assert_array_equal(one[4:9], other[4:9])
     assert np.abs(one[:4] - other[:4]).max() > 0.1
 

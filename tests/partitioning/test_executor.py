@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from pangu_jax.kernels.choice import Kernels
+from pangu_jax.kernels.interface import Kernels
 from pangu_jax.training import step
 from pangu_jax.training.compile_only import compile_step
 from partitioning.plan import Plan

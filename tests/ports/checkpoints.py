@@ -6,11 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from pangu_jax.config import Config
-from pangu_jax.model.network import Layout, PanGu, hidden_states
+from pangu_jax.model.network import Layout, PanGu
+from pangu_jax.model.weights import flax_variables
 from pangu_jax.storage.model_folder import open_model, write_model
 from tests import reference
-from tests.models import placed, trainer_for
 
 needs_torch = [
     pytest.mark.torch,
@@ -27,10 +26,8 @@ def random_model(folder, config, tokenizer=None, dtype=np.float32):
 
 def jax_logits(model, ids, positions=None):
     positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape) if positions is None else positions
-    weights = placed(trainer_for(Config(model=model.config)), model.weights)
     layout = Layout(positions, np.cumsum(positions == 0, axis=1))
-    hidden = jax.jit(hidden_states, static_argnums=0)(PanGu(model.config), weights, ids, layout)
-    return np.asarray(hidden) @ np.asarray(model.weights["word_embedding"]).T
+    return np.asarray(jax.jit(PanGu(model.config).apply)(flax_variables(model.weights), ids, layout))
 
 
 def ckpt_bytes(tensors):

@@ -1,1 +1,1 @@
-"""What the CPU kernels of training and decoding stand on: vector lanes, threads, and calls from XLA."""
+"""Kernels for CPUs, compiled by Numba and called from inside XLA's program."""

@@ -1,4 +1,4 @@
-"""Attention straight from the cache's cells, over the keys that are seen and no others.
+"""Attention straight from the cache's slots, over the keys that are seen and no others.
 
 A task is one head of up to sixteen tokens. A token that shares no key with its neighbours, as in decoding,
 has its head's numbers across the lanes. Tokens of one prompt or tree have a lane each.
@@ -18,15 +18,17 @@ from pangu_jax.kernels.cpu import lanes
 from pangu_jax.kernels.cpu.calls import launch, operand, result, size
 from pangu_jax.kernels.cpu.compiling import compiled
 from pangu_jax.kernels.cpu.lanes import WIDTH
-from pangu_jax.kernels.xla.paged_attention import Cache, View
+from pangu_jax.kernels.xla.paged_attention import AttentionMetadata, KVCache
 
 LOG2_E = math.log2(math.e)
 AHEAD = 16  # keys
 
 
-def attend(q_NHK: Array, cache: Cache, layer: ArrayLike, view: View) -> Array:
+def attend(q_NHK: Array, cache: KVCache, layer: ArrayLike, metadata: AttentionMetadata) -> Array:
     tasks, out = q_NHK.shape[1] * -(-len(q_NHK) // WIDTH), jax.ShapeDtypeStruct(q_NHK.shape, jnp.float32)
-    return launch(_kernel, cache.keys.dtype, tasks, out, q_NHK, *cache, jnp.asarray(layer, jnp.int32), *view)
+    return launch(
+        _kernel, cache.keys.dtype, tasks, out, q_NHK, *cache, jnp.asarray(layer, jnp.int32), *metadata
+    )
 
 
 def _kernel(lane_type: Any) -> Callable[[int, int], None]:
@@ -44,7 +46,7 @@ def _task(frame: int, task: int, keys: np.ndarray, values: np.ndarray) -> None:
         operand(frame, 4, np.int32)[0],
     )
     places, real = operand(frame, 5, np.int32), operand(frame, 6, np.int32)[0]
-    cells, until = operand(frame, 7, np.int32), operand(frame, 8, np.int32)
+    slots, until = operand(frame, 7, np.int32), operand(frame, 8, np.int32)
     tokens, heads, width = size(frame, 1, 0), size(frame, 1, 1), size(frame, 1, 2)
     head, block = divmod(task, -(-tokens // WIDTH))
     token, end = block * WIDTH, min((block + 1) * WIDTH, tokens)
@@ -52,7 +54,7 @@ def _task(frame: int, task: int, keys: np.ndarray, values: np.ndarray) -> None:
         for k in range(0, width, WIDTH):
             lanes.store(out, (padding * heads + head) * width + k, lanes.splat(0))
 
-    first_cell, root = (layer * heads + head) * size(frame, 2, 2), 0
+    first_slot, root = (layer * heads + head) * size(frame, 2, 2), 0
     while token < min(end, real):
         while until[root] <= places[token]:
             root += 1
@@ -63,7 +65,7 @@ def _task(frame: int, task: int, keys: np.ndarray, values: np.ndarray) -> None:
         entries, count = np.empty(places[last] + 1 - root, np.int64), 0
         offsets = np.empty_like(entries)
         for entry in range(root, places[last] + 1):
-            entries[count], offsets[count] = entry, (first_cell + cells[entry]) * width
+            entries[count], offsets[count] = entry, (first_slot + slots[entry]) * width
             count += until[entry] > places[token]
         at = (token * heads + head) * width
         if last == token:

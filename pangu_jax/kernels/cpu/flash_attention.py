@@ -16,14 +16,18 @@ from pangu_jax.kernels.cpu import lanes
 from pangu_jax.kernels.cpu.calls import launch_pooled, operand, result, size
 from pangu_jax.kernels.cpu.compiling import compiled
 from pangu_jax.kernels.cpu.lanes import WIDTH
-from pangu_jax.kernels.xla.blocked_attention import BLOCKED_RESIDUALS
+from pangu_jax.kernels.xla.remat import ATTENTION_OUTPUT
 
 LOG2_E = math.log2(math.e)
 
 
-@jax.custom_vjp
 def attend(q: Array, k: Array, v: Array, segments_BT: Array) -> Array:
-    """Float32 [B, T, H, K], with T and K multiples of 16."""
+    """T and K are multiples of 16."""
+    return _attend(*(x.astype(jnp.float32) for x in (q, k, v)), segments_BT).astype(q.dtype)
+
+
+@jax.custom_vjp
+def _attend(q: Array, k: Array, v: Array, segments_BT: Array) -> Array:
     return _forward(q, k, v, segments_BT)[0]
 
 
@@ -31,7 +35,7 @@ def _forward(q: Array, k: Array, v: Array, segments_BT: Array) -> tuple[Array, A
     rows, length, heads, _ = q.shape
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (q.shape, (rows, heads, length))]
     found = launch_pooled(_forward_task, rows * heads, shapes, q, k, v, segments_BT)
-    out, log_total_BHT = (checkpoint_name(x, BLOCKED_RESIDUALS) for x in found)
+    out, log_total_BHT = (checkpoint_name(x, ATTENTION_OUTPUT) for x in found)
     return out, (q, k, v, segments_BT, out, log_total_BHT)
 
 
@@ -40,7 +44,7 @@ def _backward(saved: Any, d_out: Array) -> tuple[Any, ...]:
     return *launch_pooled(_backward_task, shape.shape[0] * shape.shape[2], [shape] * 3, *saved, d_out), None
 
 
-attend.defvjp(_forward, _backward)
+_attend.defvjp(_forward, _backward)
 
 
 def _forward_task(frame: int, task: int) -> None:

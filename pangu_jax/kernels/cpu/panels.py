@@ -52,7 +52,7 @@ class Panels(Matrix):
     def __len__(self) -> int:
         return self.values.shape[1] * WIDTH
 
-    def times(self, x: Array) -> Array:
+    def matmul(self, x: Array) -> Array:
         x_NI, dtype = x.reshape(-1, x.shape[-1]), self.values.dtype
         rows, layer = jnp.asarray(self.rows, jnp.int32), jnp.asarray(self.layer, jnp.int32)
         out = jax.ShapeDtypeStruct((len(x_NI), len(self)), jnp.float32)

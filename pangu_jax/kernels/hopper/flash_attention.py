@@ -19,10 +19,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pangu_jax.kernels.hopper import tiles
 from pangu_jax.kernels.hopper.softmax import RunningSoftmax, base_2_scale
-from pangu_jax.kernels.hopper.tiles import PER_COLUMN, PER_ROW, ROWS, Ref, filled, spread
-from pangu_jax.kernels.xla.blocked_attention import BLOCKED_RESIDUALS
+from pangu_jax.kernels.hopper.tiles import PER_COLUMN, PER_ROW, Ref, filled, spread
+from pangu_jax.kernels.xla.paged_attention import TILE_ROWS
+from pangu_jax.kernels.xla.remat import ATTENTION_OUTPUT
 
-SCORES = ROWS, ROWS
+SCORES = TILE_ROWS, TILE_ROWS
 IN_FLIGHT = 2  # tiles being fetched or used
 
 
@@ -32,7 +33,7 @@ def attend(q: Array, k: Array, v: Array, segments_BT: Array) -> Array:
 
 
 def _forward(q: Array, k: Array, v: Array, segments_BT: Array) -> tuple[Array, Any]:
-    out, log_total_BHT = checkpoint_name(_outputs(q, k, v, segments_BT), BLOCKED_RESIDUALS)
+    out, log_total_BHT = checkpoint_name(_outputs(q, k, v, segments_BT), ATTENTION_OUTPUT)
     return out, (q, k, v, segments_BT, out, log_total_BHT)
 
 
@@ -106,26 +107,28 @@ def _sweep(add: Any, arrays: Sequence[Ref], reach: Ref, direction: int, arrived:
     It waits for the block's own tiles only after it has asked for the first of the others.
     """
     row, tile = lax.axis_index("row"), lax.axis_index("tile")
-    furthest = reach[row, tile * ROWS + (ROWS - 1 if direction > 0 else 0)]
-    reach_N = tiles.load(reach.at[row, pl.ds(tile * ROWS, ROWS)], PER_ROW, optimized=False)
+    furthest = reach[row, tile * TILE_ROWS + (TILE_ROWS - 1 if direction > 0 else 0)]
+    reach_N = tiles.load(reach.at[row, pl.ds(tile * TILE_ROWS, TILE_ROWS)], PER_ROW, optimized=False)
 
     def visit(indices: tuple[Array], *rest: Any) -> Any:
-        (step,), corner = indices, (tile + direction * indices[0]) * ROWS
+        (step,), corner = indices, (tile + direction * indices[0]) * TILE_ROWS
         if arrived is not None:
             pl.when(step == 0)(lambda: plgpu.barrier_wait(arrived))
 
         def hide(scores: Array) -> Array:
             own, other = (plgpu.broadcasted_iota(jnp.int32, SCORES, n, layout=tiles.TILE) for n in (0, 1))
-            own, reached = own + (tile * ROWS - corner), spread(reach_N - corner, SCORES)
+            own, reached = own + (tile * TILE_ROWS - corner), spread(reach_N - corner, SCORES)
             low, high = (own, reached)[::direction]
             return jnp.where((low <= other) & (other <= high), scores, -jnp.inf)
 
         return add(hide, *rest)
 
     def spec(x: Ref) -> plgpu.BlockSpec:
-        return tiles.block((ROWS, *x.shape[1:]), x.dtype, lambda step: (tile + direction * step, 0)[: x.ndim])
+        return tiles.block(
+            (TILE_ROWS, *x.shape[1:]), x.dtype, lambda step: (tile + direction * step, 0)[: x.ndim]
+        )
 
-    arrays, steps = list(map(_own_head, arrays)), direction * (lax.div(furthest, ROWS) - tile) + 1
+    arrays, steps = list(map(_own_head, arrays)), direction * (lax.div(furthest, TILE_ROWS) - tile) + 1
     specs = list(map(spec, arrays))
     return plgpu.emit_pipeline(
         visit, grid=(steps,), in_specs=specs, max_concurrent_steps=IN_FLIGHT, init_carry=start
@@ -134,14 +137,14 @@ def _sweep(add: Any, arrays: Sequence[Ref], reach: Ref, direction: int, arrived:
 
 def _launch(kernel: Callable[..., None], own_tiles: int, results: Sequence[Any], *arrays: Array) -> Any:
     rows, length, heads, size = arrays[0].shape
-    tile = tiles.shared((ROWS, size), arrays[0].dtype)
+    tile = tiles.shared((TILE_ROWS, size), arrays[0].dtype)
     return plgpu.kernel(
         kernel,
         out_type=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results),
         scratch_types=[
-            ([tile] * own_tiles, plgpu.SMEM((ROWS,), jnp.float32), plgpu.Barrier(num_arrivals=own_tiles))
+            ([tile] * own_tiles, plgpu.SMEM((TILE_ROWS,), jnp.float32), plgpu.Barrier(num_arrivals=own_tiles))
         ],
-        grid=(rows, heads, length // ROWS),
+        grid=(rows, heads, length // TILE_ROWS),
         grid_names=("row", "head", "tile"),
         kernel_name=f"flash{kernel.__name__}",
         compiler_params=plgpu.CompilerParams(approx_math=True),
@@ -155,7 +158,7 @@ def _own_head(x: Ref) -> Ref:
 
 
 def _own(x: Ref) -> Ref:
-    return _own_head(x).at[pl.ds(lax.axis_index("tile") * ROWS, ROWS)]
+    return _own_head(x).at[pl.ds(lax.axis_index("tile") * TILE_ROWS, TILE_ROWS)]
 
 
 def reach_of(segments_BT: Array) -> tuple[Array, Array]:

@@ -11,8 +11,7 @@ from jax.typing import DTypeLike
 
 Ref = Any  # to the card's memory, or to the shared memory of one block of threads
 
-ROWS = 64  # that the tensor cores multiply at once
-TILE = plgpu.Layout.WGMMA  # how their results lie in the threads' registers
+TILE = plgpu.Layout.WGMMA  # how the tensor cores' results lie in the threads' registers
 PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
 
 

@@ -17,15 +17,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from pangu_jax.model.dropout import Dropout
-
-BLOCKED_RESIDUALS = "blocked_residuals"
+from pangu_jax.kernels.xla.attention import AttentionDropout as Dropout
+from pangu_jax.kernels.xla.remat import ATTENTION_OUTPUT
 
 dot = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def blocked_attention(
-    q: Array, k: Array, v: Array, segments_BT: Array, dropout: Dropout | None, block: int | None = None
+    q: Array, k: Array, v: Array, segments_BT: Array, dropout: Dropout | None = None, block: int | None = None
 ) -> Array:
     block = block or (128 if q.shape[1] <= 512 else 256)
     heads_first = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
@@ -48,8 +47,8 @@ def _forward(
         total_BHT = odds_BHTS.sum(-1)
         outs.append(dot("BHTS,BHSK->BHTK", drop(odds_BHTS).astype(v.dtype), v[keys]) / total_BHT[..., None])
         log_totals.append(top_BHT + jnp.log(total_BHT))
-    out = checkpoint_name(jnp.concatenate(outs, 2).astype(q.dtype), BLOCKED_RESIDUALS)
-    log_total = checkpoint_name(jnp.concatenate(log_totals, 2), BLOCKED_RESIDUALS)
+    out = checkpoint_name(jnp.concatenate(outs, 2).astype(q.dtype), ATTENTION_OUTPUT)
+    log_total = checkpoint_name(jnp.concatenate(log_totals, 2), ATTENTION_OUTPUT)
     return out, (q, k, v, segments_BT, dropout, out, log_total)
 
 
@@ -89,9 +88,8 @@ def _blocks(
         key = jnp.expand_dims(jnp.arange(end), across_queries)
         documents = jnp.expand_dims(segments_BT[:, start:end], across_keys)
         visible = (documents == jnp.expand_dims(segments_BT[:, :end], across_queries)) & (query >= key)
-        mask = lax.optimization_barrier(
-            jnp.where(visible, jnp.float32(0), -1e30)[:, None]
-        )  # once for all heads
+        # The barrier makes XLA build it once for all heads.
+        mask = lax.optimization_barrier(jnp.where(visible, jnp.float32(0), -1e30)[:, None])
 
         def drop(x: Array, query: Array = query, key: Array = key) -> Array:
             return x if dropout is None else dropout.attention_weights(x, query, key, length)

@@ -31,6 +31,11 @@ def plain_matmul(x: Array, kernel: Array) -> Array:
     return x @ kernel.astype(x.dtype)
 
 
+def plain_lookup(table_VD: Array, ids: Array) -> Array:
+    """Zeros for ids outside the table."""
+    return jnp.asarray(table_VD).at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def matmul_by(product: Product, x: Array, kernel_IO: Array) -> Array:
     """`plain_matmul`, with `product` in both passes, and a gradient as wide as the kernel."""

@@ -1,6 +1,6 @@
-"""Weight matrices that stay in their stored number type, in the forms that the model takes."""
+"""Weight matrices that stay in their stored number type, quantised or not."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ STRIP = 16  # columns that are transposed at a time; all at once would miss the 
 
 @struct.dataclass
 class Matrix:
-    """One matrix of every layer, in the format of `storage/quantization.py`. XLA multiplies by it."""
+    """One matrix of every layer, in the format of `quantization/codes.py`. XLA multiplies by it."""
 
     values: Array  # [L, O, I]
     scales: Array | None  # [L, O, G]
@@ -39,7 +39,7 @@ class Matrix:
     def select(self, layer: ArrayLike, rows: ArrayLike) -> Self:
         return self.replace(layer=layer, rows=rows)  # type: ignore[attr-defined]
 
-    def times(self, x: Array) -> Array:
+    def matmul(self, x: Array) -> Array:
         """x [..., I] by the matrix, in float32."""
         weights_OI = self.values[self.layer]
         if self.scales is not None:
@@ -55,38 +55,13 @@ class Matrix:
             preferred_element_type=jnp.float32,
         )
 
-    def lookup(self, outputs: Array) -> Array:
-        """The weights [..., I] of some outputs, in float32."""
-        values = self._gather(self.values, outputs)
-        if self.scales is None:
-            return values.astype(jnp.float32)
-        return dequantize(values, self._gather(self.scales, outputs))
+    def lookup(self, ids: Array) -> Array:
+        """As an embedding: the float32 rows [..., I] of some outputs, and zeros for ids outside the table."""
+        inside = (ids >= 0) & (ids < len(self))
+        values = self._gather(self.values, ids * inside)
+        if self.scales is not None:
+            values = dequantize(values, self._gather(self.scales, ids * inside))
+        return jnp.where(inside[..., None], values.astype(jnp.float32), 0)
 
     def _gather(self, stack: Array, outputs: Array) -> Array:
         return stack[self.layer, outputs]
-
-
-class Embedding:
-    """A matrix as the model reads its word embedding: `table.at[ids].get()`, with zeros for other ids."""
-
-    def __init__(self, matrix: Matrix) -> None:
-        self._matrix = matrix
-
-    def __len__(self) -> int:
-        return len(self._matrix)
-
-    @property
-    def at(self) -> Self:
-        return self
-
-    def __getitem__(self, ids: Array) -> "_Lookup":
-        return _Lookup(self._matrix, ids)
-
-
-class _Lookup(NamedTuple):
-    matrix: Matrix
-    ids: Array
-
-    def get(self, *, fill_value: float, **_: Any) -> Array:
-        inside = (self.ids >= 0) & (self.ids < len(self.matrix))
-        return jnp.where(inside[..., None], self.matrix.lookup(self.ids * inside), fill_value)

@@ -15,15 +15,18 @@ Mean = Callable[[Array], Array]  # over each token's numbers
 _mean: Mean = partial(jnp.mean, axis=-1, keepdims=True)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def layer_norm(gradients: Gradients, x: Array, scale_D: Array, bias_D: Array) -> Array:
+def layer_norm(x: Array, scale_D: Array, bias_D: Array) -> Array:
     return (_standardized(x.astype(jnp.float32), _mean)[0] * scale_D + bias_D).astype(x.dtype)
 
 
-layer_norm.defvjp(
-    lambda gradients, x, scale_D, bias_D: (layer_norm(gradients, x, scale_D, bias_D), (x, scale_D)),
-    lambda gradients, saved, dy: gradients(*saved, dy),
-)
+def layer_norm_with(gradients: Gradients) -> Callable[[Array, Array, Array], Array]:
+    """`layer_norm` with a backward pass that stores only the input."""
+    norm = jax.custom_vjp(layer_norm)
+    norm.defvjp(
+        lambda x, scale_D, bias_D: (layer_norm(x, scale_D, bias_D), (x, scale_D)),
+        lambda saved, dy: gradients(*saved, dy),
+    )
+    return norm
 
 
 def gradients(x_BTD: Array, scale_D: Array, dy_BTD: Array) -> tuple[Array, Array, Array]:
