@@ -1,4 +1,4 @@
-"""The exchanges inside a step, written out for a `shard_map` in which every mesh axis is manual."""
+"""The collectives inside a step, written out for a `shard_map` in which every mesh axis is manual."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,9 @@ from partitioning.rules import AXIS_RULES, DATA, MESH_AXES, TENSOR, WeightSpec, 
 
 @dataclass(frozen=True)
 class TensorCollectives:
-    """What the model is handed under tensor parallelism.
+    """What the model is handed under tensor and sequence parallelism.
 
-    A gather and a reduce-scatter are each other's transpose, so the backward pass is right without JAX's
+    An all-gather and a reduce-scatter are each other's transpose, so the backward pass is right without JAX's
     tracking of replicated values, which the fused kernels do not support. `sum` and `max` are for the loss,
     which writes its own gradient: do not differentiate through them.
     """
@@ -39,13 +39,13 @@ class TensorCollectives:
 
 
 def gather_weight(plan: Plan, spec: WeightSpec, shard: Array) -> Array:
-    """Undoes optimizer sharding, for a stack of layers or for one."""
+    """The all-gather of ZeRO and FSDP, for a stack of layers or for one."""
     axis = _data_axis(plan, spec, shard)
     return shard if axis is None else lax.all_gather(shard, DATA, axis=axis, tiled=True)
 
 
 def scatter_gradient(plan: Plan, spec: WeightSpec, gradient: Array) -> Array:
-    """The reverse of `gather_weight`, summing in float32."""
+    """The reduce-scatter that reverses `gather_weight`, summing in float32."""
     axis, gradient = _data_axis(plan, spec, gradient), gradient.astype(jnp.float32)
     return gradient if axis is None else lax.psum_scatter(gradient, DATA, scatter_dimension=axis, tiled=True)
 

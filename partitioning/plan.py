@@ -42,9 +42,9 @@ class Plan:
     tensor: int = 1
     pipeline: int = 1
     microbatches: int = 1  # a step, for each data shard
-    interleave: int = 1  # chunks of layers a stage
-    optimizer_shard: bool = False
-    recompute: Recompute = "none"
+    interleave: int = 1  # chunks of layers a stage (virtual pipeline stages)
+    optimizer_shard: bool = False  # ZeRO: weights and optimizer state are split over `data`
+    recompute: Recompute = "none"  # remat, or activation checkpointing
 
     @property
     def chips(self) -> int:
@@ -52,7 +52,7 @@ class Plan:
 
     @property
     def gathers_layer_by_layer(self) -> bool:
-        """Whether sharded weights are gathered at each use, and not once a step as under a pipeline."""
+        """Whether sharded weights are gathered at each use, as in FSDP. A pipeline gathers once a step."""
         return self.optimizer_shard and self.pipeline == 1 and self.data > 1
 
     def unrolls(self, num_layers: int, most_unrolled_layers: int) -> bool:

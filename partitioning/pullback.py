@@ -1,32 +1,42 @@
-"""A function's forward and backward passes, split so that they can run at different ticks."""
+"""A function's forward and backward passes, split so that they can run at different ticks.
+
+What `jax.vjp` saves includes the weights, and a pipeline holds dozens of forward passes at a time. So the
+residuals here hold only activations, and the backward pass is handed the weights and context again.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 from jax import Array
 
+STATIC = {"static": True}
 
-class SplitPass:
-    """Differentiates `function(weights, x, context)` by its weights and `x`.
 
-    What `jax.vjp` saves includes the weights, and a pipeline holds dozens of forward passes at a time. So
-    `forward` returns only the activations, and `backward` is handed the weights and context again.
-    """
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Residuals:
+    activations: list[Array]  # in any shape of the right size
+    shapes: tuple[tuple[int, ...], ...] = field(metadata=STATIC)
+    pullback: Any = field(metadata=STATIC)  # the structure of `jax.vjp`'s
+    sources: tuple[int, ...] = field(metadata=STATIC)  # of its leaves, among weights, context and activations
 
-    def __init__(self, function: Callable[[Any, Array, Any], Array]) -> None:
-        self._function = function
+    def backward(self, weights: Any, context: Any, dy: Array) -> tuple[Any, Array]:
+        """The gradients by the weights and by `x`."""
+        activations = [x.reshape(shape) for x, shape in zip(self.activations, self.shapes, strict=True)]
+        values = jax.tree.leaves((weights, context)) + activations
+        return jax.tree.unflatten(self.pullback, [values[source] for source in self.sources])(dy)
 
-    def forward(self, weights: Any, x: Array, context: Any) -> tuple[Array, list[Array]]:
-        y, pullback = jax.vjp(lambda weights, x: self._function(weights, x, context), weights, x)
-        residuals, self._structure = jax.tree.flatten(pullback)
-        given = jax.tree.leaves((weights, context))
-        given_ids = set(map(id, given))
-        saved = list({id(value): value for value in residuals if id(value) not in given_ids}.values())
-        places = {id(value): place for place, value in enumerate(given + saved)}
-        self._places = [places[id(value)] for value in residuals]
-        return y, saved
 
-    def backward(self, weights: Any, saved: list[Array], context: Any, dy: Array) -> tuple[Any, Array]:
-        values = jax.tree.leaves((weights, context)) + saved
-        return jax.tree.unflatten(self._structure, [values[place] for place in self._places])(dy)
+def forward(
+    function: Callable[[Any, Array, Any], Array], weights: Any, x: Array, context: Any
+) -> tuple[Array, Residuals]:
+    y, pullback = jax.vjp(lambda weights, x: function(weights, x, context), weights, x)
+    leaves, structure = jax.tree.flatten(pullback)
+    given = jax.tree.leaves((weights, context))
+    given_ids = set(map(id, given))
+    activations = list({id(leaf): leaf for leaf in leaves if id(leaf) not in given_ids}.values())
+    index_of = {id(value): index for index, value in enumerate(given + activations)}
+    shapes, sources = tuple(x.shape for x in activations), tuple(index_of[id(leaf)] for leaf in leaves)
+    return y, Residuals(activations, shapes, structure, sources)

@@ -11,11 +11,11 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from partitioning.collectives import gather_weight, scatter_gradient, sum_over_copies
-from partitioning.executor import Parts, Stage, Tree
+from partitioning.executor import Parts, Stage
+from partitioning.layer_loops import ScannedLayers, UnrolledLayers
 from partitioning.placement import Placement
 from partitioning.rules import AXIS_RULES, DATA, STAGE, WeightSpec
-from partitioning.trainable import select
-from partitioning.unrolled import UnrolledStage
+from partitioning.trainable import Tree, select
 
 
 @dataclass(frozen=True)
@@ -23,20 +23,18 @@ class ShardedLoss:
     placement: Placement
     parts: Parts
     dtype: DTypeLike  # of the layers' matrices while they are in use
-    selective_policy: Callable[..., bool]  # what `recompute=selective` stores
-    trainable: Tree = (
-        None  # the specs of the weights that get gradients, with None for the rest; by default all
-    )
+    selective_policy: Callable[..., bool]  # what selective remat stores
+    trainable: Tree  # a mask of the specs
     most_unrolled_layers: int = 0
 
     def value(self, weights: Tree, rows: Tree) -> Array:
         def on_device(weights: Tree, rows: Tree) -> Array:
-            return lax.psum(self._stage(Stage, weights, rows).loss(), (DATA, STAGE))
+            return lax.psum(self._stage(weights, rows, unrolls=False).loss(), (DATA, STAGE))
 
         return self._on_every_device(on_device, PartitionSpec())(weights, rows)
 
     def value_and_gradients(self, weights: Tree, rows: Tree) -> tuple[Array, Tree]:
-        plan, trainable = self.placement.plan, self.trainable or self.placement.specs
+        plan, trainable = self.placement.plan, self.trainable
 
         def reduce(spec: WeightSpec, gradient: Array) -> Array:
             if self._once_a_step(spec):
@@ -45,7 +43,7 @@ class ShardedLoss:
 
         def on_device(weights: Tree, rows: Tree) -> tuple[Array, Tree]:
             unrolls = plan.unrolls(len(self.placement.layer_order), self.most_unrolled_layers)
-            stage = self._stage(UnrolledStage if unrolls else Stage, weights, rows)
+            stage = self._stage(weights, rows, unrolls)
             loss, d_shared, d_layers = stage.loss_and_gradients()
             gradients = jax.tree.map(reduce, trainable, {"shared": d_shared, "layers": d_layers})
             return lax.psum(loss, (DATA, STAGE)), gradients
@@ -53,7 +51,7 @@ class ShardedLoss:
         out_specs = PartitionSpec(), select(trainable, self.placement.partition_specs)
         return self._on_every_device(on_device, out_specs)(weights, rows)
 
-    def _stage(self, kind: type[Stage], weights: Tree, rows: Tree) -> Stage:
+    def _stage(self, weights: Tree, rows: Tree, unrolls: bool) -> Stage:
         plan, specs = self.placement.plan, self.placement.specs
 
         def ready(spec: WeightSpec, weight: Array) -> Array:
@@ -63,13 +61,19 @@ class ShardedLoss:
 
         weights = jax.tree.map(ready, specs, weights)
         rows = jax.tree.map(lambda x: x.reshape(plan.microbatches, -1, *x.shape[1:]), rows)
-        parts = self.parts
+        layer, trainable = self.parts.layer, self.trainable
         if plan.recompute != "none":
             policy = self.selective_policy if plan.recompute == "selective" else None
-            layer = jax.checkpoint(parts.layer, policy=policy, prevent_cse=False, static_argnums=(5,))
-            parts = parts._replace(layer=layer)
-        trainable = tuple((self.trainable or specs)[group] for group in ("shared", "layers"))
-        return kind(plan, parts, specs["layers"], trainable, weights["shared"], weights["layers"], rows)
+            layer = jax.checkpoint(layer, policy=policy, prevent_cse=False, static_argnums=(5,))
+        layers: ScannedLayers | UnrolledLayers
+        if unrolls:
+            layers = UnrolledLayers(trainable["layers"], weights["layers"])
+            layer = jax.jit(layer, static_argnums=5)  # traced for the top layer, and once for all the others
+        else:
+            layers = ScannedLayers(plan, specs["layers"], trainable["layers"], weights["layers"])
+        return Stage(
+            plan, self.parts._replace(layer=layer), layers, weights["shared"], trainable["shared"], rows
+        )
 
     def _once_a_step(self, spec: WeightSpec) -> bool:
         return not (spec.stacked and self.placement.plan.gathers_layer_by_layer)

@@ -1,4 +1,4 @@
-"""Trees of weights of which only some learn. A part is the same tree, with None for what it leaves out."""
+"""Trainable masks. A mask is a tree of weights, or of their specs, with None for each frozen one."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ import jax
 Tree = Any
 
 
-def select(part: Tree, whole: Tree) -> Tree:
-    """The leaves of `whole` at the places where `part` has one."""
-    return jax.tree.map(lambda x, other: None if other is None else x, whole, part)
+def select(mask: Tree, weights: Tree) -> Tree:
+    """`weights`, with None wherever the mask has it."""
+    return jax.tree.map(lambda x, kept: None if kept is None else x, weights, mask)
 
 
-def merge(part: Tree, whole: Tree) -> Tree:
-    """`whole`, with the leaves of `part` in place of its own."""
-    return jax.tree.map(lambda x, other: x if other is None else other, whole, part)
+def merge(selected: Tree, weights: Tree) -> Tree:
+    """`weights`, with the leaves of `selected` in place of its own."""
+    return jax.tree.map(lambda x, new: x if new is None else new, weights, selected)

@@ -1,4 +1,4 @@
-"""What the shards of one layer exchange. `partitioning` supplies the real thing."""
+"""The collectives among the tensor-parallel shards of one layer. `partitioning` supplies the real ones."""
 
 from typing import Protocol
 
@@ -6,7 +6,7 @@ from jax import Array
 
 
 class Collectives(Protocol):
-    """Each default is what one device does. The sequence is axis 1."""
+    """Each default is what one device does. Splits, gathers and scatters are along axis 1, the sequence."""
 
     def index(self) -> Array | int:
         return 0
