@@ -16,7 +16,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
-from input_pipeline.io.storage import make_folder, write_whole
+from input_pipeline.io.output import write_whole
+from input_pipeline.io.storage import make_folder
 from pangu_jax.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
