@@ -71,6 +71,8 @@ def format_report(run: RunFolder) -> str:
     legend = "Perplexity is of held-out answers and text: a fall is a gain, and a rise is forgetting."
     if not all(each["held_out"] for each in sources):
         legend += "\n* Too few examples to hold any out, so these were trained on."
+    if base := run.read().base:
+        legend += f"\nTuned from {base.location}."
     return "\n".join([*aligned(rows, names=2), "", legend])
 
 

@@ -38,7 +38,8 @@ def tune(files, tmp_path):
     def tune(model, method, *more):
         fields = "--config.train.steps=3", "--config.tune.prompt_length=2", "--config.train.dtype=float32"
         given = f"--model={model}", f"--input={files / 'pairs.json'}", f"--method={method}"
-        here("tune", *given, f"--workdir={tmp_path / 'tuned'}", *fields, *more)
+        report = here("tune", *given, f"--workdir={tmp_path / 'tuned'}", *fields, *more)
+        assert f"Tuned from {model}" in report
         return tmp_path / "tuned"
 
     return tune
