@@ -12,7 +12,7 @@ PYTEST = NUMBA_CACHE_DIR="$(CACHE)/numba" JAX_COMPILATION_CACHE_DIR="$(CACHE)/ja
 # These run on the oldest Python, with the quick tests of what depends most on JAX's version.
 EXTRAS := torch or spark or browser
 QUICK := not (slow or $(EXTRAS) or mindspore or gpu)
-SMOKE := tests/formats tests/model tests/inference/test_cpu_kernels.py tests/training/test_step.py
+SMOKE := tests/formats tests/model tests/kernels tests/training/test_step.py
 
 demo: .venv/installed
 	.venv/bin/python main.py --config=configs/tiny.py

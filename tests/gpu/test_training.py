@@ -12,7 +12,7 @@ from pangu_jax.training.step import Trainer
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
 from tests import reference
-from tests.model.test_kernels import out_and_gradients
+from tests.kernels.test_training import out_and_gradients
 from tests.models import gathered, packed_rows, placed, small_config
 
 pytestmark = pytest.mark.gpu

@@ -60,7 +60,7 @@ def assert_same(actual, expected):
 def test_the_next_answer_is_right_after_an_interrupt_at_any_moment(kernels, steps_ahead):
     model = pangu_jax.load(STORED, kernels=kernels, streams=3)
     (engine,), random = model.engines, np.random.default_rng(steps_ahead)
-    engine.decoder.kernels = replace(engine.decoder.backend, steps_ahead=steps_ahead)
+    engine.decoder.kernels = replace(engine.decoder.kernels, steps_ahead=steps_ahead)
     engine.warm_up()
     expected = {name: call(model) for name, call in CALLS.items()}
     for prompt, score, answer in zip(PROMPTS, expected["score"], expected["generate"], strict=True):

@@ -13,9 +13,11 @@ from pangu_jax.kernels.hopper.decode_attention import block_mask
 from pangu_jax.kernels.xla.attention import plain_attention
 from pangu_jax.kernels.xla.matrix import Matrix
 from pangu_jax.kernels.xla.paged_attention import AttentionMetadata, KVCache
-from tests.model.test_kernels import inputs, out_and_gradients
+from tests.kernels.test_training import inputs, out_and_gradients
 
-new_jax = pytest.mark.skipif(not Target.nvidia(9).is_hopper, reason="needs JAX 0.11.2, and so Python 3.12")
+new_jax = pytest.mark.skipif(
+    not Target.nvidia(9).is_hopper, reason="Hopper kernels need JAX 0.11.2 or later, and so Python 3.12"
+)
 
 
 def test_a_tokens_reach_is_its_document():
