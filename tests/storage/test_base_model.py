@@ -36,7 +36,8 @@ def base(files, tmp_path):
 @pytest.fixture
 def tune(files, tmp_path):
     def tune(model, method, *more):
-        fields = "--config.train.steps=3", "--config.tune.prompt_length=2", "--config.train.dtype=float32"
+        fields = ["--config.train.steps=3", "--config.train.dtype=float32"]
+        fields += ["--config.tune.prompt_length=2"] if method == "prompt" else []
         given = f"--model={model}", f"--input={files / 'pairs.json'}", f"--method={method}"
         report = here("tune", *given, f"--workdir={tmp_path / 'tuned'}", *fields, *more)
         assert f"Tuned from {model}" in report
@@ -49,7 +50,7 @@ def weights_under(prompt):
     return {name: np.asarray(x) for name, x in open_prompted(prompt)[0].weights.items()}
 
 
-@pytest.mark.parametrize("method", ["prompt", "full"])
+@pytest.mark.parametrize("method", ["prompt", pytest.param("full", marks=pytest.mark.slow)])
 def test_a_base_that_trains_on_is_named_and_one_that_is_deleted_is_not_missed(base, tune, method, capsys):
     before = weights_under(base)
     tuned = tune(base, method, "--stop_at=1")

@@ -88,7 +88,7 @@ def tune_flags(folder, method):
     base = models.saved(models.random_model("float32", tokenizer, tokenizer.end_id, **shape), folder / "base")
     pairs = write(folder / "pairs.jsonl", [{"prompt": x, "completion": x} for x in ALPHABET[:8]])
     given = f"--model={base}", f"--input={pairs}", f"--method={method}", f"--workdir={folder / 'run'}"
-    fields = "train.steps=9999", "train.checkpoint_every=7", "train.dtype=float32", "tune.prompt_length=2"
+    fields = "train.steps=9999", "train.checkpoint_every=7", "train.dtype=float32"
     return ["tune", *given, *(f"--config.{field}" for field in fields)]
 
 
