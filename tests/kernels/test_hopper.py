@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pangu_jax.kernels.choice import Target
@@ -100,3 +101,36 @@ def test_a_simulated_product_matches_xlas(simulated, monkeypatch, dtype):
         kind(values, scales, "bfloat16", 1).matmul(x) for kind in (matrices.StreamedMatrix, Matrix)
     )
     np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())
+
+
+@new_jax
+def test_the_simulated_norm_gives_the_derived_gradients(simulated):
+    random = np.random.default_rng(0)
+    x, dy = np.float32(3 + random.normal(size=(2, 2, 16, 256)))  # two blocks of tokens
+    scale, bias = np.float32(random.normal(size=(2, 256)))
+
+    def definition(x, scale, bias):
+        return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5) * scale + bias
+
+    assert "norm_gradients" in str(jax.make_jaxpr(norm.gradients)(x, scale, dy))  # and not XLA's stand-in
+    for actual, expected in zip(
+        norm.gradients(x, scale, dy), jax.vjp(definition, x, scale, bias)[1](dy), strict=True
+    ):
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@new_jax
+@pytest.mark.parametrize("queries", [3, 70], ids=["keys shared out", "two tiles of queries"])
+def test_simulated_decode_attention_matches_a_softmax_over_each_sequence(simulated, queries):
+    random, lengths = np.random.default_rng(0), [30, 100]
+    slots = np.int32(random.permutation([*range(64), *range(128, 384)])[:130])  # one tile is never read
+    until, places = np.repeat(np.cumsum(lengths), lengths), np.array([29, *range(131 - queries, 130)])
+    q = random.normal(size=(queries, 1, 16)).astype(jnp.bfloat16)
+    k, v = random.normal(size=(2, 2, 1, 384, 16)).astype(jnp.bfloat16)
+    cache = KVCache(jnp.asarray(k), jnp.asarray(v))
+    mask = block_mask(AttentionMetadata(*map(jnp.int32, (places, queries, slots, until, 130))), cache)
+    actual = decode_attention.attend(jnp.float32(q), cache, 1, mask)
+    for n, place in enumerate(places):
+        seen = slots[0 if place < 30 else 30 : place + 1]
+        weights = scipy.special.softmax(np.float64(k[1, 0, seen]) @ np.float64(q[n, 0]) / 4)
+        np.testing.assert_allclose(actual[n, 0], weights @ np.float64(v[1, 0, seen]), atol=1e-2)
