@@ -63,14 +63,13 @@ def write_data(
     np.savez(out / folder.VALIDATION, **validation)
 
 
-def write_runner(out: Path, plan: RunPlan, borrowed: Iterable[Path]) -> None:
+def write_runner(out: Path, borrowed: Iterable[Path]) -> None:
     """`borrowed` are the NumPy-only files of the input pipeline that the runner imports as its own."""
     (out / "runner").mkdir()
     for file in (*(HERE / "runner").glob("*.py"), *borrowed):
         shutil.copyfile(file, out / "runner" / file.name)
-    script = out / "launch.sh"
-    script.write_text((HERE / "launch.sh").read_text().replace("@CHIPS@", str(plan.parallel.chips)))
-    script.chmod(0o755)
+    shutil.copyfile(HERE / "launch.sh", out / "launch.sh")
+    (out / "launch.sh").chmod(0o755)
 
 
 def _write_tokens(path: Path, tokens: Any, dtype: np.dtype) -> None:

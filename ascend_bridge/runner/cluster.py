@@ -21,11 +21,19 @@ class Cluster:
         """One rank logs and commits checkpoints. Under a pipeline only the last stage knows the loss."""
         return self.rank == self.size - 1
 
-    def anyone(self, *flags: bool) -> list[bool]:
+    def any_of_each(self, *flags: bool) -> list[bool]:
         """For each flag, whether some rank raises it. Every rank waits here for the others."""
         if self.size == 1:
             return list(flags)
         return (ops.AllReduce()(ms.Tensor(np.array(flags, np.float32))).asnumpy() > 0).tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.any_of_each(flag)[0]
+
+    def all_equal(self, number: int) -> bool:
+        """Whether all ranks hold the same 32-bit number."""
+        bits = [bool(number >> place & 1) for place in range(32)]
+        return not self.any(self.any_of_each(*bits) != bits)
 
 
 def join(plan: RunPlan, device: str) -> Cluster:

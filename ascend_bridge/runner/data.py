@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -16,12 +18,21 @@ from .synthetic import SyntheticTokens
 class Data:
     def __init__(self, export: Path, plan: RunPlan) -> None:
         self.export, self.plan = export, plan
-        index = json.loads((export / folder.DATA_INDEX).read_text())
+        with _reading(export / folder.DATA_INDEX) as path:
+            index = json.loads(path.read_text())
         self.end_id = index["end_id"]
         self.sources = [
             Source(self._tokens(source["file"]), source["weight"], [Reading(*x) for x in source["history"]])
             for source in index["sources"]
         ]
+        # All files are opened now, so that a damaged one cannot stop the run between two saves.
+        self.validation = read_rows(export / folder.VALIDATION)
+        with _reading(export / folder.LEARNING_RATES) as path:
+            self.learning_rates = np.load(path)
+        if len(self.learning_rates) < plan.recipe.steps:
+            raise RunnerError(
+                f"{path} ends at step {len(self.learning_rates)}; to go further, import and export again"
+            )
 
     def rows(self, step: int) -> Rows:
         recipe = self.plan.recipe
@@ -36,7 +47,7 @@ class Data:
 
     def validation_batches(self) -> Iterator[Rows]:
         """The last is filled up with rows that weigh nothing."""
-        rows, size = read_rows(self.export / folder.VALIDATION), self.plan.recipe.batch_size
+        rows, size = self.validation, self.plan.recipe.batch_size
         padding = ((0, -len(rows.ids) % size), (0, 0))
         padded = [np.pad(field, padding) for field in rows]
         for start in range(0, len(rows.ids), size):
@@ -45,14 +56,20 @@ class Data:
     def _tokens(self, file: str | None) -> Tokens:
         if file is None:
             return SyntheticTokens(self.plan.model.vocab_size, self.end_id)
-        try:
-            return np.load(self.export / file, mmap_mode="r")
-        except (ValueError, EOFError):
-            raise RunnerError(f"{self.export / file} is truncated; copy the export again") from None
+        with _reading(self.export / file) as path:
+            return np.load(path, mmap_mode="r")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except (ValueError, EOFError, BadZipFile):
+        raise RunnerError(f"{path} is truncated; copy the export again") from None
 
 
 def read_rows(path: Path) -> Rows:
-    with np.load(path) as stored:
+    with _reading(path), np.load(path) as stored:
         return Rows(*(stored[field] for field in Rows._fields))
 
 

@@ -1,7 +1,9 @@
 """What an export holds and where, and which of its checkpoints are whole."""
 
 import dataclasses
+import itertools
 import json
+import logging
 import os
 import re
 import shutil
@@ -23,6 +25,8 @@ SELF_CHECK, CHECK_WEIGHTS, CHECK_ROWS, CHECK_EXPECTED = (
     "expected.json",
 )
 PROGRESS = "progress.json"
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,9 +53,7 @@ class Checkpoints:
         return self.path_of(step) / f"rank_{rank}" / "state.safetensors"
 
     def steps(self) -> list[int]:
-        markers = self.export.glob(f"checkpoints/step_*/{PROGRESS}")
-        numbers = (marker.parent.name.removeprefix("step_") for marker in markers)
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        return self._numbered(f"step_*/{PROGRESS}")
 
     def progress(self, step: int) -> Progress:
         try:
@@ -62,17 +64,33 @@ class Checkpoints:
     def commit(self, progress: Progress) -> None:
         write_whole(self.path_of(progress.step) / PROGRESS, json.dumps(dataclasses.asdict(progress)))
 
+    def set_aside(self, step: int) -> Path:
+        """Renames a damaged checkpoint, so that it is neither resumed nor pruned."""
+        path = self.path_of(step)
+        names = (f"{path.name}.damaged{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+        return path.rename(next(new for new in map(path.with_name, names) if not new.exists()))
+
     def prune(self, keep: int) -> None:
-        """Keeps the newest, and the best by validation loss."""
-        steps = self.steps()
-        measured = [
-            (loss, step) for step in steps if (loss := self.progress(step).validation_loss) is not None
-        ]
-        _, best = min(measured, default=(0, None))
-        for step in steps[:-keep]:
-            if step != best:
-                (self.path_of(step) / PROGRESS).unlink()  # first, so that half of one never counts
+        """Keeps the newest, and the best by validation loss. What cannot be read or removed only warns."""
+        committed, losses = self.steps(), {}
+        for step in committed:
+            try:
+                losses[step] = self.progress(step).validation_loss
+            except (RunnerError, OSError) as error:
+                logger.warning("warning: %s, so that checkpoint is not pruned", error)
+        _, best = min(((loss, step) for step, loss in losses.items() if loss is not None), default=(0, None))
+        unfinished = [n for n in self._numbered("step_*") if n not in committed and n < committed[-1]]
+        for step in {*list(losses)[:-keep], *unfinished} - {best}:
+            try:
+                (self.path_of(step) / PROGRESS).unlink(missing_ok=True)  # first, so that half never counts
                 shutil.rmtree(self.path_of(step))
+            except OSError as error:
+                logger.warning("warning: step %d is not pruned (%s)", step, error)
+
+    def _numbered(self, pattern: str) -> list[int]:
+        paths = self.export.glob(f"checkpoints/{pattern}")
+        matches = (re.search(rf"/step_(\d+)(/{PROGRESS})?$", str(path)) for path in paths)
+        return sorted(int(match[1]) for match in matches if match)
 
 
 def metrics_up_to(text: str, step: int) -> str:

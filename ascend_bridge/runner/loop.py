@@ -4,7 +4,9 @@ import dataclasses
 import json
 import logging
 import math
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from . import folder
+from .checkpointing import resume, save
 from .data import Data, dropout_keys
 from .errors import RunnerError
 from .initial import initial_piece
@@ -20,48 +23,56 @@ from .trainer import Trainer
 logger = logging.getLogger(__name__)
 
 
-def train(export: Path, trainer: Trainer, stop_at: int | None) -> None:
+def train(export: Path, trainer: Trainer, stop_at: int | None, stop: threading.Event) -> None:
+    """Trains until the last step, `stop_at`, or `stop` on any rank, and saves the step reached."""
     recipe, cluster = trainer.plan.recipe, trainer.cluster
     data, checkpoints = Data(export, trainer.plan), folder.Checkpoints(export)
-    rates, metrics = np.load(export / folder.LEARNING_RATES), export / folder.METRICS
     _start_or_resume(trainer, checkpoints)
+    saved_step, saved_at, metrics = trainer.progress.step, time.monotonic(), export / folder.METRICS
     if cluster.reports:
-        folder.write_whole(
-            metrics, folder.metrics_up_to(metrics.read_text("utf-8-sig", "replace"), trainer.progress.step)
-        )
-    steps = range(
-        trainer.progress.step + 1, (recipe.steps if stop_at is None else min(recipe.steps, stop_at)) + 1
-    )
-    saved_at = time.monotonic()
+        history = metrics.read_text("utf-8-sig", "replace") if metrics.exists() else ""
+        folder.write_whole(metrics, folder.metrics_up_to(history, saved_step))
+    last_step = recipe.steps if stop_at is None else min(recipe.steps, stop_at)
 
-    for step in steps:
-        line = _train_step(trainer, data, step, float(rates[step - 1]))
-        if step % recipe.eval_every == 0 or step == recipe.steps:
-            line["validation_loss"] = _validation_loss(trainer, data)
-        trainer.progress = dataclasses.replace(
-            trainer.progress, step=step, validation_loss=line.get("validation_loss")
-        )
-        diverged, overdue = cluster.anyone(
-            cluster.reports and _has_diverged(line),
-            time.monotonic() - saved_at > recipe.checkpoint_minutes * 60,
-        )
-        if diverged:
-            raise RunnerError(
-                f"the loss or its gradient is not finite at step {step}, so the run stopped unsaved. "
-                f"To pass over that batch, add {step} to skip_steps in {folder.PLAN} and launch again"
+    with ThreadPoolExecutor(1) as pruner:
+        for step in range(saved_step + 1, last_step + 1):
+            before = trainer.progress
+            line = _train_step(trainer, data, step)
+            if step % recipe.eval_every == 0 or step == recipe.steps:
+                line["validation_loss"] = _validation_loss(trainer, data)
+            diverged, stopped, overdue = cluster.any_of_each(
+                cluster.reports and _has_diverged(line),
+                stop.is_set(),
+                time.monotonic() - saved_at > recipe.checkpoint_minutes * 60,
             )
-        if cluster.reports:
-            _report(metrics, line)
-        if overdue or step % recipe.checkpoint_every == 0 or step == steps[-1]:
-            trainer.save(checkpoints)
-            saved_at = time.monotonic()
+            if diverged:
+                # A gradient that is not finite is never applied, so the state is still the previous step's.
+                if trainer.progress.updates == before.updates and before.step > saved_step:
+                    trainer.progress, saved_step = before, before.step
+                    save(trainer, checkpoints)
+                raise RunnerError(
+                    f"the loss or its gradient is not finite at step {step}, so the run stays at step "
+                    f"{saved_step}. To pass over that batch, add {step} to skip_steps in {folder.PLAN} "
+                    "and launch again"
+                )
+            trainer.progress = dataclasses.replace(
+                trainer.progress, step=step, validation_loss=line.get("validation_loss")
+            )
+            if cluster.reports:
+                _report(metrics, line)
+            if stopped or overdue or step % recipe.checkpoint_every == 0 or step == last_step:
+                save(trainer, checkpoints)
+                saved_step, saved_at = step, time.monotonic()
+                if cluster.reports:
+                    pruner.submit(checkpoints.prune, recipe.keep_checkpoints)
+            if stopped:
+                break
     logger.info("%s is at step %d of %d", export, trainer.progress.step, recipe.steps)
 
 
 def _start_or_resume(trainer: Trainer, checkpoints: folder.Checkpoints) -> None:
-    if saved := checkpoints.steps():
-        trainer.restore(checkpoints, saved[-1])
-        logger.info("resuming from step %d", saved[-1])
+    if resume(trainer, checkpoints):
+        logger.info("resuming from step %d", trainer.progress.step)
     elif trainer.plan.starts_fresh:
         trainer.start(partial(initial_piece, trainer.plan))
     else:
@@ -70,7 +81,8 @@ def _start_or_resume(trainer: Trainer, checkpoints: folder.Checkpoints) -> None:
         )
 
 
-def _train_step(trainer: Trainer, data: Data, step: int, rate: float) -> dict[str, Any]:
+def _train_step(trainer: Trainer, data: Data, step: int) -> dict[str, Any]:
+    rate = float(data.learning_rates[step - 1])
     plan, started, scale = trainer.plan, time.perf_counter(), trainer.progress.loss_scale
     line = {"step": step, "loss": None, "grad_norm": None, "learning_rate": rate, "tokens_per_second": 0.0}
     if step in plan.recipe.skip_steps:
@@ -99,6 +111,9 @@ def _has_diverged(line: dict[str, Any]) -> bool:
 
 def _report(metrics: Path, line: dict[str, Any]) -> None:
     text = json.dumps({name: x if x is None or math.isfinite(x) else None for name, x in line.items()})
-    with metrics.open("a") as file:
-        file.write(text + "\n")
     logger.info(text)
+    try:
+        with metrics.open("a") as file:
+            file.write(text + "\n")
+    except OSError as error:
+        logger.warning("warning: step %d is missing from %s (%s)", line["step"], metrics, error)

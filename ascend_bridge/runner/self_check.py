@@ -10,6 +10,7 @@ import mindspore as ms
 import numpy as np
 
 from . import folder
+from .checkpointing import resume, save
 from .data import dropout_keys, read_rows
 from .errors import RunnerError
 from .rows import Rows
@@ -45,10 +46,12 @@ def self_check(place: Path, trainer: Trainer) -> None:
             if not abs(getattr(result, name) - jax[name]) <= tolerance * jax[name]:
                 faults.append(f"{line} (more than {tolerance:.2%} apart)")
         trainer.progress = dataclasses.replace(trainer.progress, step=step)
-        trainer.save(checkpoints)
-        trainer.restore(checkpoints, step)
+        save(trainer, checkpoints)
+        resume(trainer, checkpoints)
+        if trainer.progress.step != step:
+            faults.append(f"the checkpoint of step {step} could not be read back")
     faults += _dropout_faults(trainer, rows)
-    if trainer.cluster.anyone(trainer.cluster.reports and bool(faults)) == [True]:
+    if trainer.cluster.any(trainer.cluster.reports and bool(faults)):
         raise RunnerError(
             f"self-check failed: {faults[0] if trainer.cluster.reports else 'see the last rank'}"
         )

@@ -1,18 +1,15 @@
 """One rank's compiled step and its share of the training state."""
 
 import dataclasses
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import mindspore as ms
 import numpy as np
-import safetensors.numpy
-from safetensors import SafetensorError, safe_open
 
 from .cluster import Cluster
 from .errors import RunnerError
-from .folder import Checkpoints, Progress
+from .folder import Progress
 from .layout import Shape
 from .plan import RunPlan
 from .rows import Rows
@@ -50,35 +47,16 @@ class Trainer:
         """From first weights, with empty moments."""
         self._fill((name, piece_of(name, *place)) for name, place in self.regions.items())
 
-    def restore(self, checkpoints: Checkpoints, step: int) -> None:
-        self.progress = checkpoints.progress(step)
-        names = self.state if step else self.regions  # given weights come without moments
-        path = checkpoints.rank_file(step, self.cluster.rank)
-        try:
-            with safe_open(path, "numpy") as file:
-                if odd := sorted(set(file.keys()) ^ set(names)):
-                    raise RunnerError(f"{path} {'lacks' if odd[0] in names else 'should not hold'} {odd[0]}")
-                self._fill((name, file.get_tensor(name)) for name in names)
-        except (SafetensorError, FileNotFoundError) as error:
-            raise RunnerError(f"{path} is missing or truncated ({error})") from None
+    def load(self, arrays: Mapping[str, np.ndarray], progress: Progress) -> None:
+        """Moments that `arrays` lacks become zero."""
+        self._fill(
+            (name, arrays[name] if name in arrays else np.zeros(parameter.shape, np.float32))
+            for name, parameter in self.state.items()
+        )
+        self.progress = progress
 
-    def save(self, checkpoints: Checkpoints) -> None:
-        """Every rank calls this."""
-        step = self.progress.step
-        path = checkpoints.rank_file(step, self.cluster.rank)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        arrays = {name: parameter.asnumpy() for name, parameter in self.state.items()}
-        safetensors.numpy.save_file(arrays, path, {"format": "ms"})
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-        self.cluster.anyone(False)
-        files = (checkpoints.rank_file(step, rank) for rank in range(self.cluster.size))
-        is_whole = self.cluster.reports and all(file.exists() for file in files)
-        if is_whole:
-            checkpoints.commit(self.progress)
-            checkpoints.prune(self.plan.recipe.keep_checkpoints)
-        if self.cluster.anyone(is_whole) != [True]:
-            raise RunnerError(f"{checkpoints.export} must be on a file system that all hosts share")
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: parameter.asnumpy() for name, parameter in self.state.items()}
 
     def update(self, rows: Rows, keys: np.ndarray | None, learning_rate: float) -> Result:
         """An overflow leaves weights and moments as they are. In float16 it also halves the loss scale."""

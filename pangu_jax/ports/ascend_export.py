@@ -78,7 +78,7 @@ def export_ascend(
 
     with whole_folder(out, folder.PLAN) as draft:
         export.write_plan(draft, plan)
-        export.write_runner(draft, plan, borrowed=[Path(rows.__file__), Path(synthetic.__file__)])
+        export.write_runner(draft, borrowed=[Path(rows.__file__), Path(synthetic.__file__)])
         steps = plan.recipe.steps
         rates = [optimizer.learning_rate(config.optimizer, step, steps) for step in range(1, steps + 1)]
         np.save(draft / folder.LEARNING_RATES, rates)

@@ -1,10 +1,13 @@
 """Running things in MindSpore's own environment."""
 
 import os
+import signal
 import subprocess
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import portpicker
+import psutil
 import pytest
 
 from tests.commands import ROOT
@@ -22,11 +25,14 @@ needs_mindspore = [
 ]
 
 
-def run(*command, cwd=None, **variables):
+def _options(cwd=None, **variables):
     variables |= {"PATH": f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.run(list(map(str, command)), cwd=cwd, env=environment, **options)
+    return {"cwd": cwd, "env": environment, "stdout": subprocess.PIPE, "text": True}
+
+
+def run(*command, stderr=subprocess.STDOUT, **settings):
+    return subprocess.run(list(map(str, command)), stderr=stderr, **_options(**settings))
 
 
 def succeeded(result):
@@ -43,7 +49,36 @@ def runner(export, *arguments):
     return run(PYTHON, "-m", "runner", *arguments, "--device=CPU", cwd=export)
 
 
-def launch(export, *arguments):
+def _master():
     ports = iter(portpicker.pick_unused_port, None)
     port = next(port for port in ports if portpicker.is_port_free(port + 1))
-    return run(export / "launch.sh", "--device=CPU", *arguments, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+
+
+def launch(export, *arguments):
+    return run(export / "launch.sh", "--device=CPU", *arguments, **_master())
+
+
+@contextmanager
+def launched(export):
+    """`launch.sh` in a process group of its own. Whatever is left of it at the end is killed."""
+    command, options = [export / "launch.sh", "--device=CPU"], _options(**_master())
+    with subprocess.Popen(command, stderr=subprocess.STDOUT, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                launcher = psutil.Process(process.pid)
+                signal_each([launcher, *launcher.children(recursive=True)], signal.SIGKILL)
+
+
+def signal_each(processes, number):
+    assert processes
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def alive(processes):
+    _, left = psutil.wait_procs(processes, timeout=5)
+    return [process for process in left if process.status() != psutil.STATUS_ZOMBIE]

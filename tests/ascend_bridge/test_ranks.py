@@ -84,6 +84,21 @@ def test_pruning_keeps_the_newest_and_the_best(tmp_path):
     assert checkpoints.steps() == [10, 20, 100]
 
 
+def test_pruning_removes_what_a_kill_left_and_passes_over_what_is_damaged(tmp_path):
+    checkpoints = Checkpoints(tmp_path)
+    for step in range(1, 8):
+        checkpoints.path_of(step).mkdir(parents=True)
+    for step in (1, 2, 3, 5, 6):
+        checkpoints.commit(Progress(step=step, loss_scale=1))
+    (checkpoints.path_of(2) / "progress.json").write_text("")
+    checkpoints.set_aside(3)
+    checkpoints.prune(keep=1)
+    left = {path.name for path in (tmp_path / "checkpoints").iterdir()}
+    assert left == {"step_2", "step_3.damaged", "step_6", "step_7"}  # step 7 may be a save in progress
+    checkpoints.path_of(3).mkdir()
+    assert checkpoints.set_aside(3).name == "step_3.damaged-2"
+
+
 def test_metrics_lose_later_steps_and_a_torn_line():
     lines = [f'{{"step": {step}, "loss": 1.0}}\n' for step in (1, 2, 3)]
     assert metrics_up_to("".join(lines), 2) == metrics_up_to("".join(lines)[:-4], 3) == "".join(lines[:2])
