@@ -68,7 +68,7 @@ def main() -> None:
         # Other items and examples, so that the cache holds nothing of what is timed.
         evaluate(model, task, split._replace(items=split.items[-1:]), Options(shots=args.shots, seed=1))
         start = time.perf_counter()
-        _, samples = evaluate(model, task, split._replace(items=split.items[:count]), options)
+        samples = evaluate(model, task, split._replace(items=split.items[:count]), options)
         jobs[task.name] = {"seconds": time.perf_counter() - start, **requests_for(model, task, samples)}
 
     command = [args.peer, str(Path(__file__).with_name("harness_peer.py")), args.hf]

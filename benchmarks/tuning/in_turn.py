@@ -7,7 +7,7 @@ A is take-away sentiment, and B is titles of papers. A and the text together are
 
 from common import TASKS, Bench, arguments, text_perplexities
 
-from pangu_jax.evaluation.comparison import compare, format_comparison, majority_answers
+from pangu_jax.evaluation.comparison import compare, format_comparison
 
 if __name__ == "__main__":
     args = arguments(__doc__, steps=60)
@@ -24,7 +24,7 @@ if __name__ == "__main__":
     base, gains = bench.answers(args.model, counts, prompts="tuning"), []
     for name, run in runs.items():
         own = bench.answers(run, counts, prompts="tuning")
-        rivals = {"base": base, "majority": {"waimai": majority_answers(TASKS["waimai"], own["waimai"])}}
+        rivals = {"base": base}
         rivals["shuffled"] = bench.answers(run, counts, prompts="tuning", shuffled=True)
         lines = compare([TASKS["waimai"]], own, rivals)
         gains.append(lines[0].over["base"].gain)

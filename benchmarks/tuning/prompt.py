@@ -8,7 +8,7 @@ import hashlib
 import numpy as np
 from common import TASKS, Bench, arguments
 
-from pangu_jax.evaluation.comparison import compare, format_comparison, majority_answers
+from pangu_jax.evaluation.comparison import compare, format_comparison
 from pangu_jax.storage.model_folder import open_model
 
 
@@ -25,7 +25,6 @@ if __name__ == "__main__":
     own = bench.answers(run, counts, prompts="tuning")
     rivals = {
         "frozen": bench.answers(args.model, counts, prompts="tuning"),
-        "majority": {name: majority_answers(TASKS[name], own[name]) for name in counts},
         "shuffled": bench.answers(run, counts, prompts="tuning", shuffled=True),
     }
     print(format_comparison(compare([TASKS[name] for name in counts], own, rivals)))

@@ -10,7 +10,7 @@ Further --config flags go to `tune`.
 from common import TASKS, Bench, arguments, text_perplexities
 
 from pangu_jax.evaluation.catalog import ADDED_TASKS, PAPER_TASKS
-from pangu_jax.evaluation.comparison import compare, format_comparison, majority_answers
+from pangu_jax.evaluation.comparison import compare, format_comparison
 
 # A small base cannot learn to read passages or to translate, so most rows go to what it may learn.
 WEIGHTS = {"ChnSentiCorp": 20, "waimai_10k.csv": 9, "tnews": 12, "iflytek": 20, "summarisation": 18}
@@ -33,7 +33,6 @@ if __name__ == "__main__":
     tasks = [TASKS[name] for name in counts]
     own = bench.answers(tuned, counts, prompts="tuning")
     rivals = {"base": bench.answers(args.model, counts, prompts="tuning")}
-    rivals["majority"] = {task.name: majority_answers(task, own[task.name]) for task in tasks}
 
     def winners() -> dict:
         """By each task's first metric; for questions that is F1, since a small model matches none exactly."""

@@ -8,6 +8,7 @@ import argparse
 import logging
 from dataclasses import replace
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.cli._flags import add_inputs
 from pangu_jax.cli._model_flags import add_model_flags, load_model
 
@@ -27,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N|few",
         help="solved examples before each item (default: 0); few is the paper's number for each task",
     )
-    parser.add_argument("--limit", type=int, metavar="N", help="score only the first N items of each task")
+    parser.add_argument("--limit", type=int, metavar="N", help="score a random sample of N items a task")
     parser.add_argument("--out", metavar="DIR", help="by default a folder under runs/eval")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for examples, labels and sampling")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for --limit, examples and sampling")
     parser.add_argument("--split", metavar="NAME", help="other files than the task's own, such as test")
     parser.add_argument(
         "--task_file", action="append", default=[], metavar="FILE", help="a Python file that sets `tasks`"
@@ -45,13 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--controls",
         action="store_true",
-        help="also compare with the majority answer, and with the model's answers to shuffled inputs",
+        help="also compare with the model's own answers to shuffled inputs",
     )
 
 
 def run(args: argparse.Namespace) -> None:
     from input_pipeline.io.files import as_path
-    from pangu_jax.evaluation.comparison import compare, format_comparison, majority_answers, write_comparison
+    from pangu_jax.evaluation.comparison import compare, format_comparison, write_comparison
     from pangu_jax.evaluation.output import EvaluationFolder, require_ours
     from pangu_jax.evaluation.run import Options
     from pangu_jax.evaluation.selection import blaming, select
@@ -61,6 +62,8 @@ def run(args: argparse.Namespace) -> None:
     options = Options(
         shots=args.shots, limit=args.limit, seed=args.seed, split=args.split, prompts=args.prompts
     )
+    if args.baseline_prompts and args.baseline is None:
+        raise UserError("--baseline_prompts needs --baseline, the model to ask with them")
     if args.out is not None:
         require_ours(as_path(args.out))
     names = args.tasks.replace("，", ",").replace(",", " ").split() or [args.tasks]
@@ -73,7 +76,6 @@ def run(args: argparse.Namespace) -> None:
         print(format_table(results, options, missing), flush=True)
         out, own, rivals = folder.path, folder.outcomes_of(tasks), {}
         if args.controls:
-            rivals["majority"] = {task.name: majority_answers(task, own[task.name]) for task, _ in tasks}
             folder = EvaluationFolder(out / "shuffled", model, replace(options, shuffled=True))
             rivals["shuffled"] = folder.outcomes_of(tasks)
         if args.baseline is not None:

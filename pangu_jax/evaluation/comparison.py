@@ -2,9 +2,7 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from etils import epath
@@ -12,11 +10,11 @@ from etils import epath
 from input_pipeline.io.output import write_whole
 from pangu_jax.columns import aligned
 from pangu_jax.evaluation.item import Outcome
+from pangu_jax.evaluation.majority import majority_answers, near_constant
 from pangu_jax.evaluation.metrics import PERPLEXITY, Metric, jackknife_error
 from pangu_jax.evaluation.task import Task
 
 PARTS = 100  # of the items, which the jackknife leaves out in turn
-COMMONEST = 20  # answers that are tried as the one answer to everything
 
 ByTask = Mapping[str, Sequence[Outcome]]
 
@@ -36,7 +34,12 @@ class Line(NamedTuple):
     metric: str
     items: int
     score: float
-    over: dict[str, Gain]  # by the rival's name
+    over: dict[str, Gain]  # by the rival's name, "majority" among them
+    near_constant: bool
+
+    def is_starred(self, rival: str) -> bool:
+        """Beating a rival says nothing if one fixed answer would have done as well."""
+        return self.over[rival].is_clear and self.over["majority"].is_clear
 
 
 def compare(tasks: Sequence[Task], own: ByTask, rivals: Mapping[str, ByTask]) -> list[Line]:
@@ -45,45 +48,29 @@ def compare(tasks: Sequence[Task], own: ByTask, rivals: Mapping[str, ByTask]) ->
     for task in tasks:
         outcomes = own[task.name]
         theirs = {name: each[task.name] for name, each in rivals.items() if task.name in each}
+        theirs["majority"], is_constant = majority_answers(task, outcomes), bool(near_constant(outcomes))
         for metric in task.metrics:
             if metric is not PERPLEXITY and (estimate := metric.measure(outcomes)):
                 gains = {name: _gain(metric, outcomes, each) for name, each in theirs.items()}
-                lines.append(Line(task.name, metric.name, len(outcomes), estimate.value, gains))
+                lines.append(Line(task.name, metric.name, len(outcomes), estimate.value, gains, is_constant))
     return lines
-
-
-def majority_answers(task: Task, outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """What a model gets by knowing the gold answers' frequencies, and reading nothing.
-
-    Among choices it takes the one that is most often right. Where answers are written,
-    it always gives the one of the commonest that scores best.
-    """
-    counts = Counter(each.answers[0] for each in outcomes)
-
-    def commonest(outcome: Outcome) -> str:
-        offered = [each["choice"] for each in outcome.details["choices"]]
-        # A choice that only this item has is not known to be right.
-        return max(offered, key=lambda choice: counts[choice] * (counts[choice] > 1))
-
-    if "choices" in outcomes[0].details:
-        return [replace(each, prediction=commonest(each)) for each in outcomes]
-    constant = ([replace(x, prediction=text) for x in outcomes] for text, _ in counts.most_common(COMMONEST))
-    return max(constant, key=lambda answers: _value(task.metrics[0], answers) or 0.0)
 
 
 def format_comparison(lines: Sequence[Line]) -> str:
     rivals = list(dict.fromkeys(name for line in lines for name in line.over))
-    rows = [["task", "metric", "items", "model", *(x for name in rivals for x in (name, "gain ± s.e. "))]]
+    rows = [["task", "metric", "items", "model ", *(x for name in rivals for x in (name, "gain ± s.e. "))]]
     for line in lines:
-        cells = (cell for name in rivals for cell in _cells(line.over.get(name)))
-        rows.append([line.task, line.metric, f"{line.items:,}", f"{line.score:.2f}", *cells])
-    return "\n".join([*aligned(rows, names=2), "", "* marks a gain of more than two standard errors."])
+        cells = (cell for name in rivals for cell in _cells(line, name))
+        score = f"{line.score:.2f}{'!' if line.near_constant else ' '}"
+        rows.append([line.task, line.metric, f"{line.items:,}", score, *cells])
+    legend = "* marks a gain of more than two standard errors, over both that rival and the majority."
+    return "\n".join([*aligned(rows, names=2), "", legend])
 
 
 def write_comparison(path: epath.Path, lines: Sequence[Line]) -> None:
     figures: dict[str, dict[str, dict]] = {}
     for line in lines:
-        gains = {name: gain._asdict() for name, gain in line.over.items()}
+        gains = {name: x._asdict() | {"starred": line.is_starred(name)} for name, x in line.over.items()}
         figures.setdefault(line.task, {})[line.metric] = {"score": line.score, "count": line.items, **gains}
     write_whole(path, json.dumps(figures, indent=1).encode())
 
@@ -95,22 +82,15 @@ def _gain(metric: Metric, own: Sequence[Outcome], theirs: Sequence[Outcome]) -> 
 
     def gain_without(part: int) -> float:
         ours, other = ([x for x, at in zip(side, parts, strict=True) if at != part] for side in (own, theirs))
-        return _value(metric, ours) - _value(metric, other)
+        return metric.value(ours) - metric.value(other)
 
     left_out = [gain_without(part) for part in range(min(PARTS, len(passages)))]
     error = jackknife_error(left_out)
-    return Gain(
-        _value(metric, theirs), gain_without(-1), None if error is None or math.isnan(error) else error
-    )
+    return Gain(metric.value(theirs), gain_without(-1), None if error is None or math.isnan(error) else error)
 
 
-def _value(metric: Metric, outcomes: Sequence[Outcome]) -> float:
-    estimate = metric.measure(outcomes) if outcomes else None
-    return estimate.value if estimate else math.nan
-
-
-def _cells(gain: Gain | None) -> tuple[str, str]:
-    if gain is None:
+def _cells(line: Line, rival: str) -> tuple[str, str]:
+    if (gain := line.over.get(rival)) is None:
         return "-", "- "
     error = "-" if gain.error is None else f"{gain.error:.2f}"
-    return f"{gain.score:.2f}", f"{gain.gain:+.2f} ± {error}{'*' if gain.is_clear else ' '}"
+    return f"{gain.score:.2f}", f"{gain.gain:+.2f} ± {error}{'*' if line.is_starred(rival) else ' '}"

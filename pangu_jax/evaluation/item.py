@@ -17,6 +17,7 @@ class Item:
     choices: Sequence[str] = ()
     source: str = ""  # the passage that other items may share; by default all the fields
     part: str = ""  # of a data set whose parts are also scored apart
+    passage_blanks: int = field(default=0, repr=False)  # where a passage is also scored as a whole
 
     def __post_init__(self) -> None:
         if isinstance(self.answers, str) or isinstance(self.choices, str):
@@ -59,3 +60,8 @@ class Outcome:
     @property
     def answers(self) -> list[str]:
         return [self.gold] if isinstance(self.gold, str) else self.gold
+
+    @property
+    def offered(self) -> list[str]:
+        """The choices that the model was given, in their order; none where it wrote its answer."""
+        return [each["choice"] for each in self.details.get("choices", ())]

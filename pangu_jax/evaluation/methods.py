@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.evaluation.item import Item, Outcome
 from pangu_jax.evaluation.prompts import SEPARATOR, Prompt, fill
 from pangu_jax.inference.request import Settings
@@ -170,6 +171,13 @@ class Cloze(Generate):
         ]
 
 
+def require_numbers(logprobs: np.ndarray) -> np.ndarray:
+    """NaN would tie all choices, and the first would pass for the model's answer."""
+    if np.isnan(logprobs).any():
+        raise UserError("a text's score is not a number: the model has diverged, or overflows its dtype")
+    return logprobs
+
+
 def _score(
     model: "LanguageModel", prompts: Sequence[Prompt], closing: Sequence[int] = ()
 ) -> list[list[dict[str, Any]]]:
@@ -180,7 +188,7 @@ def _score(
             ids = np.concatenate([prompt.lead.ids, given.ids, scored.ids])
             start = max(len(ids) - len(scored.ids), 1)
             pairs.append((ids[:start], np.append(ids[start:], np.array(closing, np.int32))))
-    logprobs = iter(model.score_continuations(pairs))
+    logprobs = map(require_numbers, model.score_continuations(pairs))
     return [
         [
             {

@@ -24,6 +24,10 @@ class Metric(NamedTuple):
     name: str
     measure: Callable[[Sequence[Outcome]], Estimate | None]  # None leaves the metric out
 
+    def value(self, outcomes: Sequence[Outcome]) -> float:
+        estimate = self.measure(outcomes) if outcomes else None
+        return estimate.value if estimate else math.nan
+
 
 def best_agreement(name: str, agreement: Callable[[str, str], float]) -> Metric:
     """The mean over items of `agreement(prediction, gold)`, for the gold answer that it is highest for."""
@@ -87,11 +91,13 @@ def _accuracy(outcomes: Sequence[Outcome]) -> Estimate:
     return _all_right([[each] for each in outcomes])
 
 
-def _passage_accuracy(outcomes: Sequence[Outcome]) -> Estimate:
+def _passage_accuracy(outcomes: Sequence[Outcome]) -> Estimate | None:
+    """Leaves out a passage that --limit has cut, since fewer blanks are easier to get all right."""
     by_passage = defaultdict(list)
     for each in outcomes:
         by_passage[each.item.id.rpartition(":")[0]].append(each)
-    return _all_right(list(by_passage.values()))
+    whole = [blanks for blanks in by_passage.values() if len(blanks) >= blanks[0].item.passage_blanks]
+    return _all_right(whole) if whole else None
 
 
 def _all_right(groups: Sequence[Sequence[Outcome]]) -> Estimate:
@@ -103,7 +109,7 @@ def _all_right(groups: Sequence[Sequence[Outcome]]) -> Estimate:
 
 
 def _odds_of_a_guess(outcome: Outcome) -> float:
-    choices = outcome.item.choices
+    choices = outcome.offered or outcome.item.choices
     return sum(choice in outcome.item.answers for choice in choices) / max(len(choices), 1)
 
 

@@ -17,8 +17,8 @@ from input_pipeline.io.storage import make_folder
 from input_pipeline.readers.decoding import PathLike
 from input_pipeline.readers.documents import read_records
 from pangu_jax.evaluation.item import Outcome
-from pangu_jax.evaluation.metrics import Estimate
-from pangu_jax.evaluation.run import Options, Result, evaluate
+from pangu_jax.evaluation.methods import require_numbers
+from pangu_jax.evaluation.run import Options, Result, evaluate, outcomes_from, summarize
 from pangu_jax.evaluation.splits import Split
 from pangu_jax.evaluation.task import Task
 from pangu_jax.evaluation.wordings import worded
@@ -42,7 +42,7 @@ class EvaluationFolder:
         default = f"{DEFAULT_PARENT}/{options.shots}-shot-{_digest([self._settings])[:8]}"
         self.path = as_path(default if out is None else out)
         self._tasks: dict[str, Any] = {}
-        self._done: set[str] = set()
+        self._outcomes: dict[str, list[Outcome]] = {}
         require_ours(self.path)
         if (self.path / MANIFEST).exists():
             stored, _ = read_manifest(self.path / MANIFEST, settings=dict, tasks=dict)
@@ -54,18 +54,19 @@ class EvaluationFolder:
         make_folder(self.path / "samples")
 
     def result_of(self, task: Task, split: Split) -> Result:
-        """The stored result, or else a new one, which is stored."""
+        """From the stored samples, which are first made if they are missing or out of date."""
         asked = [(each.template, each.method, each.keep) for each in worded(task, self._options.prompts)]
         declared = asked, task.shots, [name for name, _ in task.metrics]
         digest = _digest([declared, *split.items, None, *split.examples])
         samples_file, stored = self._samples_file(task), self._tasks.get(task.name)
-        self._done.add(task.name)
         if stored and stored["digest"] == digest and samples_file.exists():
             logger.info("%s is already done", task.name)
-            return _result_from(stored)
-        logger.info("%s: %s items from %s", task.name, f"{len(split.items):,}", ", ".join(split.files))
-        result, samples = evaluate(self._model, task, split, self._options)
-        write_whole(samples_file, b"".join(orjson.dumps(sample) + b"\n" for sample in samples))
+        else:
+            logger.info("%s: %s items from %s", task.name, f"{len(split.items):,}", ", ".join(split.files))
+            samples = evaluate(self._model, task, split, self._options)
+            write_whole(samples_file, b"".join(orjson.dumps(sample) + b"\n" for sample in samples))
+        self._outcomes[task.name] = self._stored_outcomes(task, split)
+        result = summarize(task, split, self._outcomes[task.name])
         figures = {name: each._asdict() for name, each in result.scores.items()}
         self._tasks[task.name] = result._asdict() | {"scores": figures, "digest": digest}
         self._write_index()
@@ -74,17 +75,14 @@ class EvaluationFolder:
     def outcomes_of(self, tasks: Sequence[tuple[Task, Split]]) -> dict[str, list[Outcome]]:
         """By task, the answers behind `result_of`, in the order of the items."""
         for task, split in tasks:
-            if task.name not in self._done:
+            if task.name not in self._outcomes:
                 self.result_of(task, split)
-        return {task.name: self._stored_outcomes(task, split) for task, split in tasks}
+        return {task.name: self._outcomes[task.name] for task, _ in tasks}
 
     def _stored_outcomes(self, task: Task, split: Split) -> list[Outcome]:
         file = self._samples_file(task)
         try:
-            return [
-                Outcome(item, sample["prompt"], sample["prediction"], sample["gold"], sample)
-                for item, sample in zip(split.items, read_records(file, text_or_ids=False), strict=True)
-            ]
+            return outcomes_from(split, read_records(file, text_or_ids=False))
         except (KeyError, ValueError):
             raise UserError(f"{file} is damaged; remove it, and the task is run again") from None
 
@@ -115,22 +113,18 @@ def require_ours(out: epath.Path) -> None:
 def _is_whole(stored: Any) -> bool:
     """A task whose entry is damaged is run again."""
     try:
-        _result_from(stored)
+        has_scores = all("value" in score for score in stored["scores"].values())
     except (KeyError, TypeError, AttributeError):
         return False
-    return "digest" in stored
-
-
-def _result_from(stored: dict[str, Any]) -> Result:
-    scores = {name: Estimate(**each) for name, each in stored["scores"].items()}
-    return Result(scores, *(stored[name] for name in Result._fields[1:]))
+    return has_scores and {"digest", "item_count"} <= stored.keys()
 
 
 def _fingerprint(model: "LanguageModel") -> str:
     """By what it computes: a run's newest checkpoint changes under one path, and weights are slow to hash."""
     if model.tokenizer is None:
         raise UserError("this model has no tokenizer, and the tasks are text")
-    return _digest([model.tokenizer.hash, model.config, np.round(model.score(PROBE).logprobs, 3).tolist()])
+    logprobs = require_numbers(model.score(PROBE).logprobs)
+    return _digest([model.tokenizer.hash, model.config, np.round(logprobs, 3).tolist()])
 
 
 def _digest(values: Iterable[object]) -> str:

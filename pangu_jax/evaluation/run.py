@@ -3,7 +3,7 @@
 import itertools
 import random
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -11,7 +11,8 @@ from tqdm import tqdm
 
 from input_pipeline.io.errors import UserError
 from pangu_jax.evaluation.item import Item, Outcome
-from pangu_jax.evaluation.metrics import Estimate
+from pangu_jax.evaluation.majority import majority_answers, near_constant
+from pangu_jax.evaluation.metrics import PERPLEXITY, Estimate
 from pangu_jax.evaluation.prompts import Prompt, Prompter
 from pangu_jax.evaluation.splits import Split
 from pangu_jax.evaluation.task import Task
@@ -50,31 +51,43 @@ class Result(NamedTuple):
     files: list[str]
     differences: list[str]  # from the paper's split
     notes: list[str]
+    majority: dict[str, float]  # the majority answer's scores
+    near_constant: str  # empty unless nearly all answers are the same
 
 
-def evaluate(
-    model: "LanguageModel", task: Task, split: Split, options: Options
-) -> tuple[Result, list[dict[str, Any]]]:
-    """The figures, and a record of each item's prompt and prediction."""
-    outcomes: list[Outcome] = []
+def evaluate(model: "LanguageModel", task: Task, split: Split, options: Options) -> list[dict[str, Any]]:
+    """A sample for each item: its prompt, its prediction and all else that the figures are made of."""
     method = worded(task, options.prompts)[0].method
     samples: list[dict[str, Any]] = []
     with tqdm(total=len(split.items), desc=task.name, unit=" items", leave=False, disable=None) as progress:
         for group in _in_groups(prompts_for(model, task, split, options)):
-            answered = method.answer(model, group, options.seed)
-            outcomes += answered
-            samples += map(_sample, group, answered)
+            samples += map(_sample, group, method.answer(model, group, options.seed))
             progress.update(len(group))
+    return samples
+
+
+def outcomes_from(split: Split, samples: Iterable[dict[str, Any]]) -> list[Outcome]:
+    return [
+        Outcome(item, sample["prompt"], sample["prediction"], sample["gold"], sample)
+        for item, sample in zip(split.items, samples, strict=True)
+    ]
+
+
+def summarize(task: Task, split: Split, outcomes: Sequence[Outcome]) -> Result:
     scores = {name: estimate for name, measure in task.metrics if (estimate := measure(outcomes))}
     notes = [*filter(None, [task.note]), *split.notes]
     for flag, what in (
         ("cut", "passages cut to fit"),
         ("too_long", "too long to read, and counted as wrong"),
     ):
-        if count := sum(sample.get(flag, False) for sample in samples):
+        if count := sum(each.details.get(flag, False) for each in outcomes):
             notes.append(f"{what}: {count:,}")
-    shots = statistics.fmean(sample["shots"] for sample in samples)
-    return Result(scores, len(samples), shots, split.files, split.differences, notes), samples
+    shots = statistics.fmean(each.details["shots"] for each in outcomes)
+    blind = majority_answers(task, outcomes)
+    majority = {x.name: x.value(blind) for x in task.metrics if x.name in scores and x is not PERPLEXITY}
+    return Result(
+        scores, len(outcomes), shots, split.files, split.differences, notes, majority, near_constant(outcomes)
+    )
 
 
 def prompts_for(model: "LanguageModel", task: Task, split: Split, options: Options) -> Iterator[Prompt]:

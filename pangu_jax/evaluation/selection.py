@@ -31,9 +31,11 @@ def select(
     ]
     found, missing = [], []
     for task in map(known.__getitem__, dict.fromkeys(wanted)):
-        needs_examples = options.shots_for(task) != 0
+        examples = options.shots_for(task) != 0
         try:
-            split = load_split(task, data, split=options.split, limit=options.limit, examples=needs_examples)
+            split = load_split(
+                task, data, split=options.split, limit=options.limit, seed=options.seed, examples=examples
+            )
             found.append((task, split))
         except MissingTaskError:
             if task.name in asked:

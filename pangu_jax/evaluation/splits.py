@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import random
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path, exists, find_files, identity
 from input_pipeline.readers.decoding import PathLike
 from pangu_jax.evaluation.item import Item
+from pangu_jax.evaluation.metrics import PASSAGE_ACCURACY
 from pangu_jax.evaluation.task import Task
 
 EXAMPLES_A_FILE = 4000  # read from its start; a train split may take gigabytes
@@ -37,6 +39,7 @@ def load_split(
     *,
     split: str | None = None,
     limit: int | None = None,
+    seed: int = 0,
     examples: bool = True,
 ) -> Split:
     """`split` picks other files than the task's own by the end of their path, with or without its suffix."""
@@ -71,13 +74,14 @@ def load_split(
         differences.append("another split")
     if task.full_count and not differences and count != task.full_count:
         differences.append(f"{count:,} items, where the whole split has {task.full_count:,}")
-    if limit and limit < len(labelled):
-        differences.append(f"--limit={limit}")
     if examples and not pool:
         pool = labelled
         notes.append("examples come from the scored split")
+    if limit and limit < len(labelled):
+        differences.append(f"--limit={limit}")
+        labelled = _sample(labelled, limit, seed, by_passage=PASSAGE_ACCURACY in task.metrics)
     names_read = [file.relative_to(folder).as_posix() for file in files]
-    return Split(labelled[:limit], pool if examples else [], names_read, differences, notes)
+    return Split(labelled, pool if examples else [], names_read, differences, notes)
 
 
 def tuning_split(task: Task, path: epath.Path) -> tuple[list[Item], list[Item]] | None:
@@ -106,12 +110,21 @@ def task_files(task: Task, path: epath.Path) -> tuple[list[epath.Path], list[epa
     return [file for file in present if _matching([file], entries)], present
 
 
+def _sample(items: Sequence[Item], count: int, seed: int, by_passage: bool) -> list[Item]:
+    """Files are often sorted by label. The sample keeps their order, and is part of every larger one."""
+    units = [item.passage if by_passage else n for n, item in enumerate(items)]
+    rng = random.Random(f"limit {seed}")
+    draws = {unit: rng.random() for unit in units}
+    chosen = sorted(range(len(items)), key=lambda n: draws[units[n]])[:count]
+    return [items[n] for n in sorted(chosen)]
+
+
 def _must_hold_out(task: Task, present: Sequence[epath.Path]) -> bool:
     return task.holds_out and not _matching(present, task.example_files)
 
 
 def _held_out_and_rest(items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
-    """By a hash of the passage, so copies stay together. In its order, the first N are a fair sample."""
+    """By a hash of the passage, so copies stay together."""
 
     def draw(item: Item) -> float:
         return int.from_bytes(hashlib.blake2b(item.passage.encode(), digest_size=6).digest()) / 2**48

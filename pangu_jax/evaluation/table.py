@@ -14,14 +14,18 @@ def format_table(
     results: Sequence[tuple[Task, Result]], options: Options, missing: Sequence[str] = ()
 ) -> str:
     is_few = options.shots != 0
-    rows = [["task", "metric", "score", "± s.e.", "chance", "paper 2.6B", "items", "shots"]]
+    rows = [["task", "metric", "score ", "± s.e.", "chance", "majority", "paper 2.6B", "items", "shots"]]
     notes = []
     for task, result in results:
         mark = "*" if result.differences else " "
         for name, estimate in result.scores.items():
             paper = f"{task.paper[name][is_few]:.2f}{mark}" if name in task.paper else "- "
-            figures = ("-" if figure is None else f"{figure:.2f}" for figure in estimate)
-            rows.append([task.name, name, *figures, paper, f"{result.item_count:,}", f"{result.shots:.1f}"])
+            score = f"{estimate.value:.2f}{'!' if result.near_constant else ' '}"
+            figures = estimate.error, estimate.chance, result.majority.get(name)
+            cells = [score, *("-" if figure is None else f"{figure:.2f}" for figure in figures), paper]
+            rows.append([task.name, name, *cells, f"{result.item_count:,}", f"{result.shots:.1f}"])
+        if result.near_constant:
+            notes.append(f"! {task.name}: near-constant predictions; {result.near_constant}.")
         if remarks := [*result.differences, *result.notes]:
             line = f"{mark} {task.name} ({', '.join(result.files)}): {'; '.join(remarks)}."
             notes.append(textwrap.fill(line, WIDTH, subsequent_indent="    "))

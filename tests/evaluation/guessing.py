@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from pangu_jax.evaluation.catalog import TASKS
-from pangu_jax.evaluation.run import Options, evaluate
+from pangu_jax.evaluation.run import Options, evaluate, outcomes_from, summarize
 from pangu_jax.evaluation.splits import load_split
 from tests.evaluation.made_up import ALPHABET
 
@@ -33,4 +33,6 @@ class Guesser:
 
 def run_task(model, task, data, **options):
     task, options = TASKS.get(task) if isinstance(task, str) else task, Options(**options)
-    return evaluate(model, task, load_split(task, data, split=options.split, limit=options.limit), options)
+    split = load_split(task, data, split=options.split, limit=options.limit, seed=options.seed)
+    samples = evaluate(model, task, split, options)
+    return summarize(task, split, outcomes_from(split, samples)), samples

@@ -14,8 +14,9 @@ from input_pipeline.io.errors import UserError
 from pangu_jax import cli
 from pangu_jax.evaluation import metrics, overlap
 from pangu_jax.evaluation.catalog import ADDED_TASKS, PAPER_TASKS, TASKS
-from pangu_jax.evaluation.comparison import compare, majority_answers
+from pangu_jax.evaluation.comparison import compare
 from pangu_jax.evaluation.item import Item, Outcome
+from pangu_jax.evaluation.majority import majority_answers
 from pangu_jax.evaluation.splits import load_split, tuning_split
 from pangu_jax.evaluation.wordings import ANSWER, templates, worded
 from tests.evaluation.guessing import Guesser, run_task

@@ -69,7 +69,7 @@ def test_all_tasks_give_the_table_the_results_and_the_samples(run, tmp_path, cap
     table = capsys.readouterr().out
     (row,) = [line.split() for line in table.splitlines() if line.startswith("ocnli")]
     assert row[2] == f"{results['ocnli']['accuracy']:.2f}"
-    assert row[4:] == ["33.33", "46.78*", "3", "3.0"]
+    assert [row[4], *row[6:]] == ["33.33", "46.78*", "3", "3.0"]
     assert "* chid (test_public.json): FewCLUE's edition; --limit=3" in table
 
 

@@ -133,7 +133,8 @@ def test_the_papers_candidates_are_the_gold_label_and_three_others(made_up, tmp_
 
     assert {len(set(labels)) for _, labels in choices("tnews")} == {4}
     assert {labels.index(gold) for gold, labels in choices("tnews")} == {0, 1, 2, 3}
-    assert choices("tnews", limit=5) == choices("tnews")[:5] != choices("tnews", seed=1)[:5]
+    assert all(each in choices("tnews") for each in choices("tnews", limit=5))
+    assert choices("tnews") != choices("tnews", seed=1)
     assert {len(set(labels)) for _, labels in choices("tnews_all_labels")} == {15}
 
 

@@ -97,9 +97,8 @@ def cmrc2019(path: epath.Path) -> Iterable[Item]:
         if len(labels) != len(blanks):
             raise ValueError(f"{len(blanks)} blanks have {len(labels)} answers")
         for number, (fields, label) in enumerate(zip(blanks, labels, strict=True), 1):
-            yield Item(
-                f"{entry['context_id']}:{number}", fields, indexed_label(label, choices), choices, text
-            )
+            name, answers = f"{entry['context_id']}:{number}", indexed_label(label, choices)
+            yield Item(name, fields, answers, choices, text, passage_blanks=len(blanks))
 
     return items_of(path, json_entries(path), convert)
 

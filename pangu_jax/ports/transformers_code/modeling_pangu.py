@@ -192,8 +192,8 @@ class PanguAlphaForSequenceClassification(GenericForSequenceClassification, Pang
     def __init__(self, config: PanguAlphaConfig) -> None:
         # The generic constructor would load the backbone through AutoModel, and ask to trust this code again.
         PanguAlphaPreTrainedModel.__init__(self, config)
-        self.transformer, self.num_labels = PanguAlphaModel(config), config.num_labels
-        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.transformer, self.num_labels = PanguAlphaModel(config), len(config.id2label or ())
+        self.score = nn.Linear(config.hidden_size, self.num_labels, bias=False)
         self.post_init()
 
 
