@@ -22,7 +22,8 @@ from pangu_jax.inference.forward import Forward
 from pangu_jax.kernels.interface import DecodingKernels
 from pangu_jax.kernels.xla.paged_attention import KVCache
 from pangu_jax.model.weights import stored_shapes
-from pangu_jax.quantization.codes import GROUP, QuantizedTensor, is_transposed
+from pangu_jax.quantization.codes import QuantizedTensor, is_transposed
+from pangu_jax.quantization.rounding import GROUP
 from pangu_jax.runtime import GPU_MEMORY_SHARE
 from pangu_jax.storage.model_folder import StoredModel
 from partitioning.absent_chips import absent_mesh

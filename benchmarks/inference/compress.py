@@ -7,7 +7,7 @@ import argparse
 import tempfile
 
 from pangu_jax.cli import main as command
-from pangu_jax.quantization.compress import FORMATS
+from pangu_jax.quantization.rounding import FORMATS
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

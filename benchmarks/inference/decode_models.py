@@ -8,7 +8,7 @@ from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax import load_config
 from pangu_jax.model.weights import stored_shapes
 from pangu_jax.quantization.codes import join_scales
-from pangu_jax.quantization.compress import compress_tensors
+from pangu_jax.quantization.rounding import compress_tensors
 from pangu_jax.storage.model_folder import StoredModel
 
 

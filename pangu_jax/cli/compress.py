@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from input_pipeline.io.files import as_path
     from input_pipeline.io.output import require_unused
+    from pangu_jax.compression import compress, perplexity
     from pangu_jax.inference.api import LanguageModel
     from pangu_jax.inference.loading import stored_bytes
-    from pangu_jax.quantization.compress import compress, perplexity
     from pangu_jax.storage.model_folder import open_model
 
     original = open_model(args.model)

@@ -6,51 +6,13 @@ int8 codes are signed bytes. int4 codes are unsigned bytes [O, I / 2] that hold 
 the low half, each as its code plus 8.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 SCALES = ".scales"
-GROUP = {8: 128, 4: 32}  # inputs that share a scale, by bits
-INT4_PEAK_CODES = (-7.0, -7.4, -7.7, -8.0, -8.3, -8.6, -9.0)  # where a group's largest weight may land
-
-
-def quantize(weights_OI: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    outputs, inputs = weights_OI.shape
-    bits = 8 if inputs % 2 else bits
-    groups = weights_OI.astype(np.float32).reshape(-1, math.gcd(inputs, GROUP[bits]))
-    # There is one more code below zero than above, so a scale's sign turns the largest weight that way.
-    peaks = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1)
-    shares = groups / np.where(peaks == 0, 1, peaks)
-    scales = (peaks * (_best_steps(shares) if bits == 4 else -1 / 128)).astype(ml_dtypes.bfloat16)
-    codes = _round(groups / np.where(scales == 0, 1, scales.astype(np.float32)), bits)
-    codes = codes.astype(np.int8).reshape(outputs, inputs)
-    if bits == 4:
-        halves = (codes + 8).view(np.uint8)
-        codes = halves[:, ::2] | halves[:, 1::2] << 4
-    return codes, scales.reshape(outputs, -1)
-
-
-def _round(x: np.ndarray, bits: int) -> np.ndarray:
-    return np.clip(np.rint(x), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
-def _best_steps(shares: np.ndarray) -> np.ndarray:
-    """Tries several roundings of each group, each with the step that fits it best by least squares."""
-    steps, explained = np.zeros((2, len(shares)), np.float32)
-    for peak_code in INT4_PEAK_CODES:
-        codes = _round(shares * peak_code, 4)
-        overlap = np.einsum("gi,gi->g", codes, shares)
-        step = overlap / np.maximum(np.einsum("gi,gi->g", codes, codes), 1)
-        steps, explained = (
-            np.where(step * overlap > explained, step, steps),
-            np.maximum(step * overlap, explained),
-        )
-    return steps[:, None]
 
 
 def dequantize(codes: Any, scales: Any) -> Any:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pangu_jax
-from pangu_jax.quantization.compress import FORMATS
+from pangu_jax.quantization.rounding import FORMATS
 from tests.inference import models
 from tests.inference.models import random_ids, random_model
 

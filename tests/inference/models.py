@@ -10,7 +10,7 @@ from input_pipeline.readers.text_files import find_text_files
 from input_pipeline.tokenizer.vocabulary import train_tokenizer
 from pangu_jax.config import ModelConfig
 from pangu_jax.quantization.codes import join_scales
-from pangu_jax.quantization.compress import compress_tensors
+from pangu_jax.quantization.rounding import compress_tensors
 from pangu_jax.storage.model_folder import StoredModel, write_model
 from pangu_jax.storage.prompt_file import LearnedPrompt, fingerprint, write_prompt
 from pangu_jax.storage.run_folder import Base

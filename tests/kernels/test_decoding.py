@@ -12,7 +12,7 @@ from pangu_jax.kernels.cpu.panels import Panels
 from pangu_jax.kernels.xla import paged_attention as attention
 from pangu_jax.kernels.xla.matrix import Matrix
 from pangu_jax.quantization.codes import join_scales
-from pangu_jax.quantization.compress import FORMATS, compress_tensors
+from pangu_jax.quantization.rounding import FORMATS, compress_tensors
 
 
 def matrix_of(weights_OI, to, kind=Panels):
