@@ -10,8 +10,8 @@ from pangu_jax.cli import main
 from pangu_jax.compression import compress
 from pangu_jax.inference import decoder
 from pangu_jax.inference.decoder import cache_shape
-from pangu_jax.quantization.codes import dequantize, quantize
-from pangu_jax.quantization.rounding import FORMATS
+from pangu_jax.quantization.codes import dequantize
+from pangu_jax.quantization.rounding import FORMATS, quantize
 from pangu_jax.storage.model_folder import open_model
 from tests.inference import models
 from tests.inference.models import random_ids, random_model, saved
