@@ -13,10 +13,10 @@ import jax
 
 from ascend_bridge.runner.plan import MUON_TURNS
 from input_pipeline.io.errors import UserError
-from pangu_jax.config import Config
+from pangu_jax.config import MUON_ROUNDS, Config
 from pangu_jax.kernels.choice import Target, activation_dtype, training_kernels
 from pangu_jax.model.weights import weight_specs
-from pangu_jax.training.muon import ROUNDS
+from partitioning.optimizer_state import state_bytes
 from partitioning.plan import Plan, Workload
 from partitioning.planner.hardware import ASCENDS, CPU, GIB, GPUS, HARDWARE, TPUS, Hardware, virtual_cpus
 from partitioning.planner.program import Program, Software
@@ -120,11 +120,13 @@ def program_of(config: Config, hardware: Hardware, target: Target | None = None)
     )
     if _is_in(hardware, ASCENDS):
         software = replace(ASCEND_RUNNER, attention="fused" if fused else "plain")
-    specs = tuple(jax.tree.leaves(weight_specs(config.model)))
+    specs, optimizer = weight_specs(config.model), config.optimizer
     number_bytes = 4 if activation_dtype(dtype) == "float32" else 2
     is_frozen = config.tune.method == "prompt"
-    muon_rounds = ROUNDS if config.optimizer.name == "muon" and not is_frozen else 0
-    return Program(workload_of(config), specs, number_bytes, software, muon_rounds, is_frozen)
+    muon_rounds = MUON_ROUNDS if optimizer.name == "muon" and not (is_frozen or optimizer.transform) else 0
+    custom_bytes = state_bytes(optimizer.transform, specs) if optimizer.transform else None
+    leaves = tuple(jax.tree.leaves(specs))
+    return Program(workload_of(config), leaves, number_bytes, software, muon_rounds, is_frozen, custom_bytes)
 
 
 def search_for(config: Config, hardware: Hardware, chips: int, target: Target | None = None) -> Search:

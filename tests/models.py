@@ -9,10 +9,13 @@ from input_pipeline.dataset.rows import pack
 from pangu_jax.config import Config, ModelConfig
 from pangu_jax.config.overrides import override
 from pangu_jax.kernels.choice import Target
-from pangu_jax.storage.placing import name_weights, place_weights
+from pangu_jax.model.weights import stored_names
+from pangu_jax.storage.placing import place_weights
+from pangu_jax.training.saved_state import to_tensors
 from pangu_jax.training.step import Trainer
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
+from partitioning.stacks import copy_to_host
 
 END_ID, PAD_ID = 9, 6
 SMALL = ModelConfig(
@@ -48,8 +51,21 @@ def placed(trainer, named):
 
 def gathered(trainer, tree):
     """A weight tree as whole NumPy tensors by stored name."""
+    specs, tensors = dict(jax.tree.leaves_with_path(trainer.placement.specs)), {}
+    for path, x in jax.tree.leaves_with_path(tree):
+        names = stored_names(path, specs[path].shape[0])
+        tensors.update(zip(names, copy_to_host(trainer.placement, specs[path], x), strict=True))
+    return _whole(tensors)
+
+
+def first_moments(trainer, state):
+    groups = ((*name.partition("."), x) for name, x in to_tensors(trainer, state).items())
+    return _whole({name: x for group, _, name, x in groups if group == "first_moment"})
+
+
+def _whole(tensors):
     whole = {}
-    for name, blocks in name_weights(trainer.placement, tree).items():
+    for name, blocks in tensors.items():
         whole[name] = np.full(blocks.shape, np.nan, np.float32)
         for index, values in blocks.own:
             whole[name][index] = values

@@ -1,6 +1,7 @@
 """What a run is: frozen dataclasses, checked once when they are made."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ from input_pipeline.io.errors import UserError
 
 DType = Literal["float32", "bfloat16", "float16", "int16"]
 MOST_LAYERS, LARGEST_SIZE, MOST_STEPS = 4096, 2**24, 2**31 - 1
+MUON_ROUNDS = 5  # Newton-Schulz iterations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +49,10 @@ class ParallelConfig:
     data: int | None = None
     tensor: int | None = None
     pipeline: int | None = None
-    microbatches: int | None = None  # a step, for each data shard
-    interleave: int | None = None
-    optimizer_shard: bool | None = None
-    recompute: Literal["none", "selective", "full"] | None = None
+    microbatches: int | None = None  # of gradient accumulation: a step, for each data shard
+    interleave: int | None = None  # virtual pipeline stages a device
+    optimizer_shard: bool | None = None  # FSDP (ZeRO-3): weights and optimizer state are split over `data`
+    recompute: Literal["none", "selective", "full"] | None = None  # remat, or activation checkpointing
 
     def __post_init__(self) -> None:
         sizes = "data", "tensor", "pipeline", "microbatches", "interleave"
@@ -87,7 +89,9 @@ class TrainConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
-    name: Literal["adamw", "muon"] = "adamw"
+    name: Literal["adamw", "muon", "custom"] = "adamw"  # a run with a `transform` is stored as "custom"
+    # From the learning rate to any elementwise optax optimizer. It replaces `name`, the betas and the decay.
+    transform: Callable[[Any], Any] | None = field(default=None, compare=False, repr=False)
     learning_rate: float = 3e-4
     final_learning_rate: float | None = None  # unset: a tenth of the peak
     warmup_steps: int | None = None  # unset: a twentieth of the run, at most 2,000

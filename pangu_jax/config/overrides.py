@@ -60,7 +60,7 @@ def whole_number(text: str) -> int:
 
 
 def _fields(config: Any) -> dict[str, Any]:
-    """Less the notes that a config keeps about itself, which play no part in comparing two."""
+    """Those that a flag can set and JSON can hold. The others are declared with `compare=False`."""
     return {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.compare}
 
 

@@ -19,7 +19,7 @@ from input_pipeline.dataset import rows, synthetic
 from input_pipeline.dataset.training_data import TrainingData
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.output import require_unused, whole_folder
-from pangu_jax.config import Config
+from pangu_jax.config import MUON_ROUNDS, Config
 from pangu_jax.config.files import checked
 from pangu_jax.config.overrides import flatten
 from pangu_jax.model.network import INIT_STD
@@ -34,11 +34,11 @@ from pangu_jax.training import muon, optimizer, recipe
 from pangu_jax.training.resolve import Resolved, resolve
 
 MUON = MuonRecipe(
-    rounds=muon.ROUNDS,
+    rounds=MUON_ROUNDS,
     polynomial=(muon.A, muon.B, muon.C),
     norm_epsilon=muon.NORM_EPSILON,
     rms=muon.ADAM_RMS,
-    embedding_pace=optimizer.EMBEDDING_PACE,
+    embedding_pace=optimizer.EMBEDDING_RATE_SCALE,
 )
 
 logger = logging.getLogger(__name__)
@@ -101,12 +101,10 @@ def _origin(
     if model is not None:
         path, step = split_step(model)
         # The runner cannot go on with a tuning run's data, so such a run gives only its weights.
-        if (run := RunFolder(path)).exists() and not run.read().config.tune.method:
-            checkpoint, asked = (
-                run.checkpoints.open(step),
-                checked(config or run.recipe_to_resume(), overrides),
-            )
-            return _run_in_progress(run, checkpoint, resolve(asked, run, plan_of))
+        if (run := RunFolder(path)).exists() and not (stored := run.read().config).tune.method:
+            _refuse_custom_optimizer(stored)
+            asked = checked(config or run.recipe_to_resume(), overrides)
+            return _run_in_progress(run, run.checkpoints.open(step), resolve(asked, run, plan_of))
     if config is None and "data.sources" not in overrides and model:
         open_model(model)
         raise UserError(
@@ -138,7 +136,16 @@ def _run_in_progress(run: RunFolder, checkpoint: Checkpoint, resolved: Resolved)
     return Origin(resolved, tensors, progress, metrics)
 
 
+def _refuse_custom_optimizer(config: Config) -> None:
+    if config.optimizer.name == "custom":
+        raise UserError(
+            "the Ascend runner has only adamw and muon, so it cannot go on with optimizer.transform; to "
+            "start from such a run's weights, pass another --config, and --config.train.init_from=RUN"
+        )
+
+
 def _run_plan(config: Config, hardware: str, chips: int | None) -> RunPlan:
+    _refuse_custom_optimizer(config)
     if config.tune.method:
         raise UserError("the Ascend runner only pre-trains; leave tune.method unset")
     if config.train.dtype == "int16":

@@ -1,19 +1,44 @@
-"""Muon's step for one matrix: its momentum, with every singular value moved near 1.
+"""Muon: each matrix moves along its momentum, orthogonalized by Newton-Schulz iterations.
 
-A gradient is dominated by a few directions. Levelling them lets the others learn at the same pace.
+A gradient is dominated by a few directions. With every singular value near 1, the others learn as fast.
 """
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
+from pangu_jax.config import MUON_ROUNDS
 from pangu_jax.model.network import PanGu
 from partitioning.rules import WeightSpec
 
-ROUNDS = 5
 # A round turns a singular value s into As + Bs³ + Cs⁵ (Jordan et al., 2024).
 A, B, C = 3.4445, -4.7750, 2.0315
 NORM_EPSILON = 1e-7
 ADAM_RMS = 0.2  # the usual size of Adam's updates; matching it lets the two share a rate (Liu et al., 2025)
+
+
+class MuonState(NamedTuple):
+    mu: optax.Updates
+
+
+def scale_by_muon(
+    beta: float, specs: Any, orthogonalize: Callable[[WeightSpec, Array], Array]
+) -> optax.GradientTransformation:
+    """`orthogonalize` takes a stack of matrices, so that it can share them out among the devices."""
+    spec_at = dict(jax.tree.leaves_with_path(specs))
+
+    def update(gradients: optax.Updates, state: Any, params: Any = None) -> tuple[optax.Updates, MuonState]:
+        mu = optax.tree.update_moment(gradients, state.mu, beta, 1)
+        nesterov = optax.tree.update_moment(gradients, mu, beta, 1)
+        return jax.tree.map_with_path(lambda path, x: orthogonalize(spec_at[path], x), nesterov), MuonState(
+            mu
+        )
+
+    return optax.GradientTransformation(lambda params: MuonState(optax.tree.zeros_like(params)), update)
 
 
 def orthogonalized(model: PanGu, spec: WeightSpec, matrix: Array) -> Array:
@@ -21,7 +46,7 @@ def orthogonalized(model: PanGu, spec: WeightSpec, matrix: Array) -> Array:
     product, dtype, shards = model.kernels.product, model.dtype, model.collectives
     long = int(spec.axes[1] == "embed")
     x = (matrix / (jnp.sqrt(shards.sum(jnp.sum(matrix**2))) + NORM_EPSILON)).astype(dtype)
-    for _ in range(ROUNDS):
+    for _ in range(MUON_ROUNDS):
         # Each shard takes some of the columns, as in a layer it takes some of the sequence.
         columns = shards.reduce_scatter(product(x, x, long, long, dtype))
         squared = product(shards.all_gather(columns), columns, 1, 0, dtype)

@@ -1,84 +1,83 @@
-"""AdamW and Muon, their learning-rate schedule, and the loss scale that float16 needs."""
+"""AdamW, Muon or the user's own optimizer, the learning-rate schedule, and float16's loss scale."""
 
-import math
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import Array
 
 from pangu_jax.config import OptimizerConfig
+from pangu_jax.training.muon import scale_by_muon
+from partitioning.optimizer_state import per_layer
 from partitioning.rules import WeightSpec
 
 ADAM_EPSILON = 1e-8
-EMBEDDING_PACE = 3.0  # beside Muon, embeddings take steps this much larger, or they lag behind the layers
+EMBEDDING_RATE_SCALE = 3.0  # beside Muon, embeddings need a higher rate, or they lag behind the layers
 FIRST_LOSS_SCALE = 2.0**16
 STEPS_BEFORE_DOUBLING = 1000
+RATES_AT_ONCE = 2**16
+
+
+def build_optimizer(
+    config: OptimizerConfig, specs: Any, orthogonalize: Callable[[WeightSpec, Array], Array], rate: Any
+) -> optax.GradientTransformation:
+    """For weights with the tree of `specs`. `rate` is this step's: the state does not depend on it."""
+
+    def mask(condition: Callable[[WeightSpec], Any]) -> Any:
+        return jax.tree.map(condition, specs)
+
+    adam = optax.scale_by_adam(config.beta1, config.beta2, ADAM_EPSILON)
+    decay = optax.add_decayed_weights(config.weight_decay, mask(lambda spec: spec.is_matrix))
+    if config.transform:
+        optimizer = optax.GradientTransformation(*per_layer(config.transform(rate), specs))
+    elif config.name == "muon":  # for the layers' matrices; embeddings, norms and biases stay with Adam
+        optimizer = optax.chain(
+            optax.partition(
+                {"muon": scale_by_muon(config.beta1, specs, orthogonalize), "adam": adam},
+                mask(lambda spec: "muon" if spec.is_matrix and spec.stacked else "adam"),
+            ),
+            optax.masked(optax.scale(EMBEDDING_RATE_SCALE), mask(lambda x: x.is_matrix and not x.stacked)),
+            decay,
+            optax.scale_by_learning_rate(rate),
+        )
+    else:
+        optimizer = optax.chain(adam, decay, optax.scale_by_learning_rate(rate))
+    return optax.named_chain(("clip", optax.clip_by_global_norm(config.clip_norm)), ("optimizer", optimizer))
+
+
+def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """Rises in a line to the peak at the last warm-up step, then falls on a cosine. Steps count from 1."""
+    peak, warmup = config.learning_rate, config.warmup_steps or 0
+    decay = optax.cosine_decay_schedule(
+        peak, max(steps - warmup, 1), (config.final_learning_rate or 0) / peak
+    )
+    return optax.join_schedules([optax.linear_schedule(0, peak, max(warmup, 1)), decay], [warmup + 1])
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """Rises in a line to the peak at the last warm-up step, then falls on a cosine. Steps count from 1."""
-    warmup, final = config.warmup_steps or 0, config.final_learning_rate or 0.0
-    if step <= warmup:
-        return config.learning_rate * step / warmup
-    progress = (step - warmup - 1) / (steps - warmup)
-    return final + (config.learning_rate - final) * (1 + math.cos(math.pi * progress)) / 2
+    """By the step, not by the optimizer's count, so that a skipped step does not shift the schedule."""
+    return float(_rates(config, steps, step - step % RATES_AT_ONCE)[step % RATES_AT_ONCE])
 
 
-class Moments(NamedTuple):
-    updates: Array  # how many there have been
-    first: Any
-    second: Any  # None in place of each weight that Muon trains
-
-
-class Optimizer(NamedTuple):
-    """Works on any tree of weights, given the same tree of `specs`."""
-
-    config: OptimizerConfig
-    specs: Any
-    orthogonalized: Callable[[WeightSpec, Array], Array]  # of a stack of matrices
-
-    def shaped_like(self, weights: Any, count: Any) -> Moments:
-        second = jax.tree.map(lambda spec, x: None if by_muon(self.config, spec) else x, self.specs, weights)
-        return Moments(count, weights, second)
-
-    def initial(self, weights: Any) -> Moments:
-        return self.shaped_like(jax.tree.map(jnp.zeros_like, weights), jnp.int32(0))
-
-    def update(self, weights: Any, moments: Moments, gradients: Any, rate: Array) -> tuple[Any, Moments]:
-        c, count = self.config, moments.updates + 1
-
-        def one(spec: WeightSpec, weight: Array, gradient: Array, first: Array, second: Any) -> Any:
-            first = _average(first, gradient, c.beta1)
-            if by_muon(c, spec):
-                direction = self.orthogonalized(spec, _average(first, gradient, c.beta1))  # Nesterov
-            else:
-                second = _average(second, gradient**2, c.beta2)
-                spread = jnp.sqrt(second / (1 - c.beta2**count)) + ADAM_EPSILON
-                pace = EMBEDDING_PACE if c.name == "muon" and spec.is_matrix else 1.0
-                direction = pace * first / (1 - c.beta1**count) / spread
-            return weight - rate * (direction + c.weight_decay * spec.is_matrix * weight), first, second
-
-        updated = jax.tree.map(one, self.specs, weights, gradients, moments.first, moments.second)
-        weights, first, second = (jax.tree.map(lambda _, x, n=n: x[n], self.specs, updated) for n in range(3))
-        return weights, Moments(count, first, second)
-
-
-def by_muon(config: OptimizerConfig, spec: WeightSpec) -> bool:
-    """Muon trains the layers' matrices. Embeddings, norms and biases are always Adam's."""
-    return config.name == "muon" and spec.stacked and spec.is_matrix
-
-
-def _average(old: Array, new: Array, beta: float) -> Array:
-    return beta * old + (1 - beta) * new
+@lru_cache(maxsize=1)
+def _rates(config: OptimizerConfig, steps: int, first: int) -> np.ndarray:
+    """Many at once, since asking a device for each would wait for the step that it is running."""
+    with jax.enable_x64(), ExitStack() as stack:
+        with suppress(RuntimeError):  # JAX_PLATFORMS may leave out the CPU
+            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+        return np.asarray(jax.jit(schedule(config, steps))(first + np.arange(RATES_AT_ONCE, dtype=float)))
 
 
 class LossScale(NamedTuple):
-    """Lifts small gradients into float16's range: halved at an overflow, doubled after a long calm."""
+    """Dynamic loss scaling: halved at an overflow, and doubled after many steps without one."""
 
     scale: Array
-    calm_steps: Array
+    calm_steps: Array  # since the last overflow or doubling
 
     @classmethod
     def initial(cls) -> "LossScale":

@@ -38,6 +38,7 @@ CHANGEABLE = (
     "train.eval_",
     "train.skip_steps",
 )
+REPLACED_BY_TRANSFORM = ("optimizer.name", "optimizer.weight_decay", "optimizer.beta1", "optimizer.beta2")
 
 logger = logging.getLogger(__name__)
 
@@ -54,9 +55,11 @@ def resolve(
     asked: Config, run: RunFolder | None = None, check_devices: Callable[[Config], object] = lambda _: None
 ) -> Resolved:
     """For a new run, or for resuming `run`. `check_devices` refuses a config that the devices cannot run."""
+    asked = _with_custom_optimizer(asked)
     chosen = _chosen_fields(asked)
     if run:
         return _resume(asked, chosen, run, check_devices)
+    _require_transform(asked, asked)
     _refuse_unused(asked, asked.overridden)
     if not (location := asked.train.init_from):
         return Resolved(asked, chosen)
@@ -103,6 +106,25 @@ def _with_shape(base: ModelConfig, asked: Config) -> Config:
     return override(asked, shape)
 
 
+def _with_custom_optimizer(asked: Config) -> Config:
+    if not asked.optimizer.transform:
+        return asked
+    for name, value in _chosen_fields(asked).items():
+        if name in REPLACED_BY_TRANSFORM and value != "custom":
+            if name in asked.overridden:
+                raise UserError(f"{name} has no effect beside optimizer.transform; set it in that function")
+            logger.warning("%s=%s has no effect beside optimizer.transform", name, value)
+    return override(asked, {"optimizer.name": "custom"})
+
+
+def _require_transform(config: Config, asked: Config) -> None:
+    if config.optimizer.name == "custom" and not asked.optimizer.transform:
+        raise UserError(
+            "optimizer.name=custom: this run's optimizer is a function, which a run folder cannot store; "
+            "pass --config=FILE with the config file that sets optimizer.transform"
+        )
+
+
 def _refuse_unused(config: Config, flags: frozenset[str] | set[str]) -> None:
     """A config file may serve several purposes, but a flag was meant for this one."""
     train, tune, values = config.train, config.tune, flatten(config)
@@ -127,6 +149,7 @@ def _resume(
 ) -> Resolved:
     """The stored recipe with the changes that a resume allows. A default that has moved changes nothing."""
     record = run.read()
+    _require_transform(record.config, asked)
     stored, values = flatten(record.config), flatten(asked)
 
     def is_change(name: str, value: Any) -> bool:
@@ -154,6 +177,7 @@ def _resume(
     if changes.get("train.skip_steps"):
         changes["train.skip_steps"] = sorted({*asked.train.skip_steps, *record.config.train.skip_steps})
     config = override(record.config, changes)
+    config = replace(config, optimizer=replace(config.optimizer, transform=asked.optimizer.transform))
     _refuse_unused(config, changes.keys() & asked.overridden)
 
     inherited = {name: x for name in DEVICE_FIELDS if name not in chosen and (x := stored[name]) is not None}

@@ -1,4 +1,4 @@
-"""The train state under a checkpoint's names, which do not depend on the plan."""
+"""The train state as a checkpoint holds it: a flat mapping, under names that do not depend on the plan."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,25 +6,27 @@ from typing import Any
 import jax
 import numpy as np
 
+from input_pipeline.io.errors import UserError
+from pangu_jax.model.weights import stored_names
 from pangu_jax.storage.checkpoints import Checkpoint
-from pangu_jax.storage.placing import name_weights, place_weights
-from pangu_jax.training.optimizer import LossScale, Moments
 from pangu_jax.training.step import Trainer, TrainState
+from partitioning.optimizer_state import StateArray, map_state
+from partitioning.stacks import assemble, copy_to_host
 from partitioning.trainable import select
+
+# AdamW's and Muon's state has names of its own, so that a new optax cannot change the format.
+BUILT_IN_NAMES = {"mu": "first_moment", "nu": "second_moment", "count": "optimizer.count"}
 
 
 def to_tensors(trainer: Trainer, state: TrainState) -> dict[str, Any]:
-    """Frozen weights are left out."""
-    moments, weights = state.optimizer, select(trainer.trainable, state.weights)
-    trees = {"weights": weights, "first_moment": moments.first, "second_moment": moments.second}
-    scalars = {"optimizer.count": moments.updates} | {
-        f"loss_scale.{k}": x for k, x in state.loss_scale._asdict().items()
-    }
-    tensors: dict[str, Any] = {name: np.array(x) for name, x in scalars.items()}
-    for group, tree in trees.items():
-        tensors |= {
-            f"{group}.{name}": blocks for name, blocks in name_weights(trainer.placement, tree).items()
-        }
+    """This host's share of each tensor, copied to its memory. Frozen weights are left out."""
+    tensors: dict[str, Any] = {}
+
+    def add(array: StateArray, x: jax.Array) -> None:
+        parts = copy_to_host(trainer.placement, array.spec, x) if array.spec else [np.array(x)]
+        tensors.update(zip(_names(trainer, array), parts, strict=True))
+
+    map_state(add, state._replace(weights=select(trainer.trainable, state.weights)), trainer.placement.specs)
     return tensors
 
 
@@ -32,20 +34,29 @@ def from_checkpoint(
     trainer: Trainer, checkpoint: Checkpoint, frozen: Mapping[str, Any] | None = None
 ) -> TrainState:
     """`frozen` has the weights that the checkpoint leaves out."""
-
-    def weight(name: str) -> Any:
-        return frozen[name] if frozen and name in frozen else checkpoint.tensor(f"weights.{name}")
-
-    def tree(group: str, specs: Any) -> Any:
-        return place_weights(trainer.placement, lambda name: checkpoint.tensor(f"{group}.{name}"), specs)
-
-    def scalar(name: str) -> jax.Array:
-        value = np.asarray(checkpoint.tensor(name))
-        return jax.make_array_from_callback((), trainer.placement.everywhere, lambda _: value)
-
-    specs = trainer.optimizer.shaped_like(trainer.trainable, None)
-    moments = Moments(
-        scalar("optimizer.count"), tree("first_moment", specs.first), tree("second_moment", specs.second)
+    placement, stored = trainer.placement, {f"weights.{name}": x for name, x in (frozen or {}).items()}
+    stored |= {name: checkpoint.tensor(name) for name in checkpoint.names}
+    wanted = jax.tree.leaves(
+        map_state(lambda x, _: _names(trainer, x), trainer.state_shapes, placement.specs)
     )
-    loss_scale = LossScale(*(scalar(f"loss_scale.{name}") for name in LossScale._fields))
-    return TrainState(place_weights(trainer.placement, weight), moments, loss_scale)
+    if odd := sorted(stored.keys() ^ set(wanted)):
+        has = f"has {odd[0]}, which this run does not" if odd[0] in stored else f"lacks the tensor {odd[0]}"
+        raise UserError(f"{checkpoint.path} {has}; resume with the model and optimizer that wrote it")
+
+    def place(array: StateArray, like: Any) -> jax.Array:
+        tensors = [stored[name] for name in _names(trainer, array)]
+        if array.spec:
+            return assemble(placement, array.spec, tensors, like.dtype)
+        value = np.asarray(tensors[0], like.dtype)
+        return jax.make_array_from_callback(like.shape, placement.everywhere, lambda _: value)
+
+    return map_state(place, trainer.state_shapes, placement.specs)
+
+
+def _names(trainer: Trainer, array: StateArray) -> list[str]:
+    """Such as `weights.NAME` and `loss_scale.scale`, or `optimizer.0.mu.NAME` for a user's own optimizer."""
+    steps = [jax.tree_util.keystr([step], simple=True) for step in array.role]
+    if steps[0] == "optimizer":
+        steps = steps[1:] if trainer.config.optimizer.transform else [BUILT_IN_NAMES[steps[-1]]]
+    weights = stored_names(array.weight, array.spec.shape[0]) if array.spec else None
+    return [".".join([*steps, name]) for name in weights] if weights else [".".join(steps)]

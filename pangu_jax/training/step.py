@@ -20,9 +20,10 @@ from pangu_jax.model.prompt_vectors import VECTORS, add_prompt_vectors, with_pro
 from pangu_jax.model.weights import Weights, initial_weights, weight_specs
 from pangu_jax.training.answer_loss import answer_loss
 from pangu_jax.training.muon import orthogonalized
-from pangu_jax.training.optimizer import LossScale, Moments, Optimizer
+from pangu_jax.training.optimizer import LossScale, build_optimizer
 from partitioning.collectives import TensorCollectives
 from partitioning.executor import Parts
+from partitioning.optimizer_state import map_state
 from partitioning.placement import Placement
 from partitioning.plan import Plan
 from partitioning.rules import WeightSpec
@@ -33,7 +34,7 @@ from partitioning.whole_matrices import map_matrices
 
 class TrainState(NamedTuple):
     weights: Weights
-    optimizer: Moments
+    optimizer: optax.OptState
     loss_scale: LossScale
 
 
@@ -60,7 +61,7 @@ class Trainer:
         if config.tune.learned_vectors:
             specs, self.trainable = with_prompt_vectors(specs, config.tune.learned_vectors)
         self.placement = Placement(plan, mesh, specs)
-        self.optimizer = Optimizer(config.optimizer, self.trainable, self._orthogonalized)
+        self.optimizer_at = partial(build_optimizer, config.optimizer, self.trainable, self._orthogonalized)
         collectives = TensorCollectives() if plan.tensor > 1 else OneDevice()
         kernels = training_kernels(target, config.model, self.dtype)
         self.model = PanGu(config.model, activation_dtype(self.dtype), kernels, collectives)
@@ -90,9 +91,11 @@ class Trainer:
 
     @cached_property
     def state_shardings(self) -> TrainState:
-        shardings, everywhere = self.placement.shardings, self.placement.everywhere
-        optimizer = self.optimizer.shaped_like(select(self.trainable, shardings), everywhere)
-        return TrainState(shardings, optimizer, LossScale._make([everywhere] * 2))
+        """Each array of the optimizer's lies where its weight does, so FSDP shards both, as ZeRO-3 does."""
+        at = self.placement
+        return map_state(
+            lambda x, _: at.sharding(x.spec) if x.spec else at.everywhere, self.state_shapes, at.specs
+        )
 
     def gradients(
         self, weights: Weights, rows: Rows, step: Array, scale: Array | float
@@ -109,12 +112,12 @@ class Trainer:
         scale = state.loss_scale.scale if scaled else 1.0
         loss, gradients = self.gradients(state.weights, rows, step, scale)
         norm = optax.tree.norm(gradients)
-        clipped = optax.tree.scale(jnp.minimum(1, self.config.optimizer.clip_norm / norm), gradients)
-        before = select(self.trainable, state.weights), state.optimizer
-        updated = self.optimizer.update(*before, clipped, learning_rate)
+        trainable = select(self.trainable, state.weights)
+        updates, optimizer = self.optimizer_at(learning_rate).update(gradients, state.optimizer, trainable)
+        updated = optax.apply_updates(trainable, updates), optimizer
         loss_scale = state.loss_scale
         if scaled:  # an overflow is expected now and then: the update is dropped and the scale lowered
-            updated = optax.tree.where(jnp.isfinite(norm), updated, before)
+            updated = optax.tree.where(jnp.isfinite(norm), updated, (trainable, state.optimizer))
             loss_scale = loss_scale.after(jnp.isfinite(norm))
         state = TrainState(merge(updated[0], state.weights), updated[1], loss_scale)
         return state, Metrics(loss, norm, jnp.asarray(scale))
@@ -128,7 +131,7 @@ class Trainer:
             order = self.placement.layer_order
             weights = self.placement.pad(initial_weights(self.config.model, self.config.train.seed, order))
         return TrainState(
-            weights, self.optimizer.initial(select(self.trainable, weights)), LossScale.initial()
+            weights, self.optimizer_at(0.0).init(select(self.trainable, weights)), LossScale.initial()
         )
 
 

@@ -11,7 +11,7 @@ SCORE_BYTES = {"fused": 0, "blocked": 4, "plain": 14}  # for each attention scor
 
 
 class Memory(NamedTuple):
-    state: float  # weights and their moments
+    state: float  # weights and the optimizer's state
     copies: float  # of the weights, narrowed and gathered for use
     gradients: float
     activations: float  # that wait for the backward pass
@@ -46,9 +46,8 @@ def weight_bytes(program: Program, plan: Plan) -> tuple[float, float, float]:
     weights = layers * owned.layer + owned.shared
     if program.is_frozen:
         return FLOAT32 * weights, copies, 0
-    moments = 2 * weights - bool(program.muon_rounds) * layers * owned.matrices
     gradients = program.software.gradient_bytes * (layers * in_use.layer + whole.shared)
-    return FLOAT32 * (weights + moments), copies, gradients
+    return FLOAT32 * weights + layers * owned.layer_state + owned.shared_state, copies, gradients
 
 
 def stored_bytes(program: Program, plan: Plan) -> float:

@@ -47,6 +47,8 @@ class Weights(NamedTuple):
     widths: int  # inputs plus outputs of one layer's matrices
     shared: int
     table: int  # the word embedding, which is among the shared
+    layer_state: int  # bytes of the optimizer's, for one layer
+    shared_state: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,7 @@ class Program:
     software: Software = Software()
     muon_rounds: int = 0  # of Newton-Schulz on each matrix of a layer; 0 under AdamW
     is_frozen: bool = False  # prompt tuning: the weights have no gradients and no moments
+    custom_state_bytes: tuple[int, ...] | None = None  # of a user's own optimizer; see `state_bytes`
     _weights: dict[tuple[int, int], Weights] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -73,6 +76,12 @@ class Program:
         """For each matrix of a layer, the side that is not the hidden size."""
         matrices = (spec for spec in self.specs if spec.stacked and spec.is_matrix)
         return [math.prod(spec.shape[1:]) // self.work.hidden_size for spec in matrices]
+
+    @cached_property
+    def state_bytes(self) -> tuple[int, ...]:
+        """For each of `specs`, the optimizer's bytes a number. Adam keeps two moments, and Muon one."""
+        by_muon = (self.muon_rounds and spec.stacked and spec.is_matrix for spec in self.specs)
+        return self.custom_state_bytes or tuple(FLOAT32 * (1 if one else 2) for one in by_muon)
 
     def weights(self, plan: Plan) -> Weights:
         """Those that a chip works with, once optimizer sharding is undone."""
@@ -106,11 +115,17 @@ class Program:
             plan = Plan(data=shards, tensor=tensor, optimizer_shard=True)
             layer = [spec.shard_shape(plan)[1:] for spec in self.specs if spec.stacked]
             shared = [(spec, math.prod(spec.shard_shape(plan))) for spec in self.specs if not spec.stacked]
+            state = [
+                (spec.stacked, size * math.prod(spec.shard_shape(plan)[spec.stacked :]))
+                for spec, size in zip(self.specs, self.state_bytes, strict=True)
+            ]
             self._weights[tensor, shards] = Weights(
                 layer=sum(map(math.prod, layer)),
                 matrices=sum(math.prod(shape) for shape in layer if len(shape) == 2),
                 widths=sum(sum(shape) for shape in layer if len(shape) == 2),
                 shared=sum(size for _, size in shared),
                 table=sum(size for spec, size in shared if "vocab" in spec.axes),
+                layer_state=sum(size for stacked, size in state if stacked),
+                shared_state=sum(size for stacked, size in state if not stacked),
             )
         return self._weights[tensor, shards]

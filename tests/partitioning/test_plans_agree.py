@@ -16,6 +16,7 @@ from tests.models import (
     END_ID,
     PAD_ID,
     assert_tensors_agree,
+    first_moments,
     gathered,
     loss_and_gradients,
     packed_rows,
@@ -80,7 +81,7 @@ def three_steps(config, plan):
         state, metrics = trainer.step(state, batch(config, step), step, 1e-3)
         history.append((float(metrics.loss), float(metrics.grad_norm)))
         if step == 1:  # the first moment is now a fixed multiple of the clipped gradient
-            gradients = gathered(trainer, state.optimizer.first)
+            gradients = first_moments(trainer, state)
     return validation, history, gradients, gathered(trainer, state.weights)
 
 

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -54,10 +55,11 @@ def test_updates_are_clipped_and_decay_matrices_alone(optimizer):
 def test_the_rate_warms_up_and_then_follows_a_cosine():
     config = OptimizerConfig(learning_rate=1e-3, final_learning_rate=1e-5, warmup_steps=10)
     rates = [learning_rate(config, step, 100) for step in range(1, 101)]
-    np.testing.assert_allclose(rates[:10], np.linspace(1e-4, 1e-3, 10))
-    np.testing.assert_allclose(
-        rates[10:], optax.cosine_decay_schedule(1e-3, 90, 0.01)(np.arange(90)), rtol=1e-4
-    )
+    cosine = 1e-5 + (1e-3 - 1e-5) * (1 + np.cos(np.pi * np.arange(90) / 90)) / 2
+    np.testing.assert_allclose(rates, [*np.linspace(1e-4, 1e-3, 10), *cosine], rtol=1e-12)
+    assert learning_rate(config, 10**6 + 11, 2 * 10**6 + 10) == pytest.approx((1e-3 + 1e-5) / 2, rel=1e-12)
+    assert learning_rate(config, 5, 5) == pytest.approx(5e-4)  # a run that ends within its warm-up
+    assert learning_rate(replace(config, warmup_steps=0), 1, 1) == pytest.approx(1e-3)
 
 
 def test_a_float16_overflow_drops_the_update_and_halves_the_scale():
@@ -73,11 +75,11 @@ def test_a_float16_overflow_drops_the_update_and_halves_the_scale():
     state, metrics = step_at(2.0**30)
     assert not np.isfinite(metrics.grad_norm)
     assert float(metrics.loss) == pytest.approx(reference.loss(config.model, weights, rows), abs=5e-3)
-    assert (state.loss_scale.scale, state.optimizer.updates) == (2.0**29, 0)
+    assert (state.loss_scale.scale, optax.tree.get(state.optimizer, "count")) == (2.0**29, 0)
     np.testing.assert_equal(gathered(trainer, state.weights), weights)
 
     (state, high), (_, low) = step_at(2.0**12), step_at(2.0**6)
-    assert state.optimizer.updates == 1
+    assert optax.tree.get(state.optimizer, "count") == 1
     assert float(high.grad_norm) == pytest.approx(float(low.grad_norm), rel=1e-2)
 
 

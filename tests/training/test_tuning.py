@@ -22,6 +22,7 @@ from tests.evaluation.made_up import ALPHABET, tokenizer_for, write, write_added
 from tests.inference import models
 from tests.models import (
     assert_tensors_agree,
+    first_moments,
     gathered,
     loss_and_gradients,
     packed_rows,
@@ -129,7 +130,7 @@ def test_only_the_prompt_has_a_gradient_and_moments_and_only_it_moves():
     state = trainer.initial_state(placed(trainer, named))
     assert sum(x.size for x in jax.tree.leaves(state.optimizer)) == 2 * vectors.size + 1
     state, _ = trainer.step(state, rows, 1, 0.01)
-    gradient = np.asarray(state.optimizer.first["shared"]["prompt_vectors"])  # a multiple of it
+    gradient = first_moments(trainer, state)["prompt_vectors"]  # a multiple of it
     for step in range(2, 21):
         state, _ = trainer.step(state, rows, step, 0.01)
     after = gathered(trainer, state.weights)
