@@ -18,7 +18,7 @@ from pangu_jax.kernels.choice import Target, activation_dtype, training_kernels
 from pangu_jax.model.weights import weight_specs
 from partitioning.optimizer_state import state_bytes
 from partitioning.plan import Plan, Workload
-from partitioning.planner.hardware import ASCENDS, CPU, GIB, GPUS, HARDWARE, TPUS, Hardware, virtual_cpus
+from partitioning.planner.hardware import CHIPS, CPU, GIB, HARDWARE, Hardware, hardware_of_kind, virtual_cpus
 from partitioning.planner.program import Program, Software
 from partitioning.planner.refusal import why_none_fits, why_none_is_valid
 from partitioning.planner.search import Search, fastest, simplest
@@ -29,9 +29,6 @@ MEMORY_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRAC
 GPU_MEMORY_SHARE = 0.92
 MEMORY_ERROR = 1.15  # a plan that the user set whole is tried, unless it is further over than the model errs
 SUGGESTED = ("h100", "v5p", "ascend910")  # to those who have no accelerator
-TPU_KINDS = {"TPU v4": "v4", "TPU v5 lite": "v5e", "TPU v5": "v5p", "TPU v6 lite": "v6e"}
-WITHOUT_BFLOAT16 = ("t4", "v100", "ascend910")
-HOPPERS = ("h100", "h200")
 # From steps on one H100. The loop's is a step with cuDNN, less what our kernels save when timed alone.
 HOPPER = Software(pace=1.2, unrolled_pace=1.4)
 ASCEND_RUNNER = Software(
@@ -85,7 +82,7 @@ def hardware_named(name: str, chips: int = 1) -> Hardware:
     if key not in HARDWARE:
         raise UserError(f"there is no hardware named {name}; choose one of {', '.join(HARDWARE)}, {CPU}")
     hardware = HARDWARE[key]
-    if hardware not in GPUS:
+    if CHIPS[key].platform != "gpu":
         return hardware
     variable = next(filter(os.environ.get, MEMORY_SHARE_VARIABLES), None)
     try:
@@ -107,7 +104,7 @@ def hardware_of(devices: Sequence[Any]) -> Hardware:
 
 def program_of(config: Config, hardware: Hardware, target: Target | None = None) -> Program:
     """The program that `train` would compile, or on Ascend the one that the runner would."""
-    target = target or _target_of(hardware)
+    target = target or target_named(hardware.name)
     dtype = target.training_dtype(config.model, config.train.dtype)
     kernels = training_kernels(target, config.model, dtype)
     fused = kernels.attention_name != "blocked"
@@ -118,7 +115,7 @@ def program_of(config: Config, hardware: Hardware, target: Target | None = None)
         most_unrolled_layers=target.most_unrolled_layers,
         logit_rows=kernels.logit_rows,
     )
-    if _is_in(hardware, ASCENDS):
+    if hardware.name in CHIPS and CHIPS[hardware.name].platform == "ascend":
         software = replace(ASCEND_RUNNER, attention="fused" if fused else "plain")
     specs, optimizer = weight_specs(config.model), config.optimizer
     number_bytes = 4 if activation_dtype(dtype) == "float32" else 2
@@ -143,10 +140,7 @@ def why_it_does_not_fit(config: Config, search: Search) -> str:
 
 
 def _accelerator(device: Any, devices: Sequence[Any]) -> Hardware:
-    """A chip that is not in the table keeps its name, and borrows another's speeds."""
-    words = [TPU_KINDS.get(device.device_kind), *re.split(r"\W+", device.device_kind.lower())]
-    stand_in = replace(HARDWARE["v5p" if device.platform == "tpu" else "a100"], name=device.device_kind)
-    hardware = next((HARDWARE[word] for word in words if word in HARDWARE), stand_in)
+    hardware = hardware_of_kind(device.device_kind, device.platform)
     if hasattr(device, "slice_index"):  # chips that share fast links: a TPU slice, or a server's GPUs
         together = Counter(other.slice_index for other in devices)
         hardware = replace(hardware, chips_per_server=min(together.values()))
@@ -172,14 +166,11 @@ def _choose(config: Config, search: Search) -> Plan:
     )
 
 
-def _target_of(hardware: Hardware) -> Target:
-    """An Ascend counts as a GPU: the same number types and head sizes have a fused kernel."""
-    if hardware.name == CPU:
-        return Target(CPU, has_bfloat16=False)
-    if hardware.name in HOPPERS:
-        return Target.nvidia(9)
-    return Target("tpu" if _is_in(hardware, TPUS) else "gpu", hardware.name not in WITHOUT_BFLOAT16)
-
-
-def _is_in(hardware: Hardware, family: Sequence[Hardware]) -> bool:
-    return any(hardware.name == member.name for member in family)
+def target_named(name: str) -> Target:
+    """For a chip's name, cpu or tpu. An Ascend fuses the same types and head sizes as a GPU."""
+    if name not in CHIPS:
+        return Target(name, has_bfloat16=name != CPU)
+    chip = CHIPS[name]
+    if chip.cuda:
+        return Target.nvidia(chip.cuda.major)
+    return Target("tpu" if chip.platform == "tpu" else "gpu", chip.has_bfloat16)

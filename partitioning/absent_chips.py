@@ -1,7 +1,7 @@
 """Meshes of chips that are not here, for the compiler alone."""
 
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.experimental import topologies
@@ -10,43 +10,22 @@ from jax.sharding import AbstractMesh, AxisType
 from input_pipeline.io.errors import UserError
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
+from partitioning.planner.hardware import CHIPS, GIB, Cuda, Hardware
 from partitioning.rules import MESH_AXES, mesh_shape
 
 
-class Gpu(NamedTuple):
-    """What XLA wants to know of a card, from NVIDIA's data sheets."""
-
-    major: int  # compute capability
-    minor: int
-    memory_gib: int
-    memory_gb_per_second: int
-    cache_mib: int
-    multiprocessors: int
-    lanes: int  # float32 units a multiprocessor
-    gigahertz: float
-    shared_kib: int  # the most that a block may ask for
-    threads: int  # a multiprocessor
-
-
-GPUS = {
-    "t4": Gpu(7, 5, 15, 320, 4, 40, 64, 1.59, 64, 1024),
-    "a100": Gpu(8, 0, 79, 2039, 40, 108, 64, 1.41, 163, 2048),
-    "h100": Gpu(9, 0, 79, 3350, 50, 132, 128, 1.98, 227, 2048),
-    "h200": Gpu(9, 0, 139, 4800, 50, 132, 128, 1.98, 227, 2048),
-}
-
-
 def absent_mesh(plan: Plan, chip: str) -> Any:
-    """`chip` is one of GPUS, "cpu" for virtual devices, or "tpu", which allows lowering only."""
+    """`chip` is a GPU's name, "cpu" for virtual devices, or "tpu", which allows lowering only."""
     if chip == "tpu":
         return AbstractMesh(tuple(mesh_shape(plan).values()), MESH_AXES, (AxisType.Auto,) * len(MESH_AXES))
     if chip == "cpu":
         return build_mesh(plan, _virtual_cpus(plan.chips))
-    if chip not in GPUS:
-        raise UserError(f"there is no compiler here for {chip}; choose one of {', '.join(GPUS)}, or cpu")
+    gpus = {name: row.cuda for name, row in CHIPS.items() if row.cuda}
+    if chip not in gpus:
+        raise UserError(f"there is no compiler here for {chip}; choose one of {', '.join(gpus)}, or cpu")
     if find_spec("jax_plugins") is None:
         raise UserError(f'compiling for {chip} needs the CUDA compiler, though no GPU: pip install ".[cuda]"')
-    description = _describe(chip, GPUS[chip])
+    description = _describe(CHIPS[chip].hardware, gpus[chip])
     topology = topologies.get_topology_desc(
         chip, "cuda", topology=f"1x{plan.chips}x1", target_config=description
     )
@@ -63,11 +42,11 @@ def _virtual_cpus(count: int) -> list[Any]:
     return jax.devices("cpu")[:count]
 
 
-def _describe(name: str, gpu: Gpu) -> str:
+def _describe(hardware: Hardware, gpu: Cuda) -> str:
     """XLA's GpuTargetConfigProto, as text."""
     device = {
-        "device_memory_size": gpu.memory_gib << 30,
-        "memory_bandwidth": gpu.memory_gb_per_second * 10**9,
+        "device_memory_size": int(hardware.memory_gib * GIB),
+        "memory_bandwidth": int(hardware.memory_bandwidth * 1e9),
         "l2_cache_size": gpu.cache_mib << 20,
         "core_count": gpu.multiprocessors,
         "fpus_per_core": gpu.lanes,
@@ -86,7 +65,7 @@ def _describe(name: str, gpu: Gpu) -> str:
     }
     fields = " ".join(f"{field}: {value}" for field, value in device.items())
     return (
-        f'platform_name: "CUDA" device_description_str: "NVIDIA {name.upper()}" '
+        f'platform_name: "CUDA" device_description_str: "NVIDIA {hardware.name.upper()}" '
         "dnn_version_info { major: 9 minor: 29 } runtime_version { major: 13 } "
         f"gpu_device_info {{ cuda_compute_capability {{ major: {gpu.major} minor: {gpu.minor} }} {fields} }}"
     )

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 
 from input_pipeline.dataset.rows import Rows
 from pangu_jax.config import Config
-from pangu_jax.kernels.choice import Target
-from pangu_jax.planning import workload_of
+from pangu_jax.planning import target_named, workload_of
 from pangu_jax.training.step import Trainer
 from partitioning import compiled_program
-from partitioning.absent_chips import GPUS, absent_mesh
+from partitioning.absent_chips import absent_mesh
 from partitioning.plan import Plan
 
 
@@ -31,7 +30,7 @@ def compile_step(config: Config, plan: Plan, chip: str) -> CompiledStep:
 def lower_step(config: Config, plan: Plan, chip: str) -> Any:
     plan.check(workload_of(config), plan.chips)
     mesh = absent_mesh(plan, chip)
-    target = Target.nvidia(GPUS[chip].major) if chip in GPUS else Target(chip, chip == "tpu")
+    target = target_named(chip)
     trainer = Trainer(config, plan, mesh, target)
 
     def described(shape: tuple[int, ...], dtype: Any, sharding: Any) -> jax.ShapeDtypeStruct:
