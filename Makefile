@@ -8,7 +8,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 INSTALL = $(@D)/bin/python $(PIP) --constraint requirements.txt --editable
 # Each suite compiles into caches of its own, so that suites can run side by side.
 CACHE = $(CURDIR)/.pytest_cache/$@
-PYTEST = NUMBA_CACHE_DIR="$(CACHE)/numba" JAX_COMPILATION_CACHE_DIR="$(CACHE)/jax" $(<D)/bin/python -m pytest
+PYTEST = NUMBA_CACHE_DIR="$(CACHE)/numba" JAX_COMPILATION_CACHE_DIR="$(CACHE)/jax" $(<D)/bin/python -m pytest -rfEs
 # These run on the oldest Python, with the quick tests of what depends most on JAX's version.
 EXTRAS := torch or spark or browser
 QUICK := not (slow or $(EXTRAS) or mindspore or gpu)

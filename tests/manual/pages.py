@@ -36,7 +36,7 @@ def steps_of(page):
             if not (program := PROGRAM.search(line)):
                 yield Shell(line)
                 continue
-            launcher, rest = line[: program.start()], line[program.end() :]
+            launcher, rest = line[: program.start()], line[program.end() :].removesuffix(" &")
             if re.search("['\"]", launcher):  # the command is an argument of the launcher
                 rest = rest.rstrip("'\"")
             yield Command(launcher.strip(), shlex.split(re.sub(r"\$\w+", "0", rest), comments=True))

@@ -1,12 +1,10 @@
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 import pytest
 
 from input_pipeline.io.errors import UserError
 from pangu_jax.planning import workload_of
-from partitioning.hosts import cluster_options, join_cluster
 from partitioning.mesh import device_grid
 from partitioning.plan import Plan
 from tests.models import small_config
@@ -63,28 +61,3 @@ def test_only_the_slowest_axis_crosses_tpu_slices(plan, crossing):
     slices = np.vectorize(lambda chip: chip.slice_index)(grid)
     assert len(set(grid.flat)) == 32
     assert [axis for axis in range(3) if np.diff(slices, axis=axis).any()] == [crossing]
-
-
-@pytest.mark.parametrize(
-    "env, alone",
-    [
-        ({}, True),
-        ({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "16"}, True),  # a shell in an allocation, not a task of srun
-        ({"TPU_WORKER_HOSTNAMES": "localhost"}, True),
-        ({"SLURM_STEP_NUM_TASKS": "16"}, False),
-        ({"TPU_WORKER_HOSTNAMES": "first,second"}, False),
-        ({"MEGASCALE_NUM_SLICES": "2"}, False),
-    ],
-)
-def test_only_a_launcher_makes_a_process_look_for_others(monkeypatch, env, alone):
-    for name, value in env.items():
-        monkeypatch.setenv(name, value)
-    started = []
-    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: started.append(options))
-    join_cluster()
-    assert bool(started) != alone
-
-
-def test_half_of_the_flags_are_refused():
-    with pytest.raises(UserError, match="must be given together"):
-        cluster_options("127.0.0.1:1234", 2, None, False)

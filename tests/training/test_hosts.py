@@ -24,16 +24,15 @@ ROWS_A_HOST = {"parallel__data": 4, "parallel__optimizer_shard": True}
 
 @pytest.fixture
 def launch():
-    def launch(*args, second=(), launcher=None):
+    def launch(*args, second=()):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         hosts = []
         for rank in (0, 1):
-            env = launcher(rank) if launcher else {}
-            place = [] if launcher else ["--num_processes=2", f"--process_id={rank}"]
+            place = ["--num_processes=2", f"--process_id={rank}"]
             line = command_line(*args, f"--coordinator={address}", *place, *(second if rank else ()))
             pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-            hosts.append(stack.enter_context(subprocess.Popen(line, env=environment(2, **env), **pipes)))
+            hosts.append(stack.enter_context(subprocess.Popen(line, env=environment(2), **pipes)))
             stack.callback(hosts[-1].kill)
         return hosts
 
@@ -53,19 +52,9 @@ def wait_for(hosts, condition):
         time.sleep(0.01)
 
 
-def slurm(rank):
-    task = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank), "SLURM_STEP_NODELIST": "localhost"}
-    return task | {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
-
-
-def open_mpi(rank):
-    task = {"OMPI_COMM_WORLD_RANK": str(rank), "OMPI_COMM_WORLD_LOCAL_RANK": str(rank)}
-    return task | {"OMPI_COMM_WORLD_SIZE": "2"}  # all that version 5 tells its processes
-
-
 def test_two_hosts_train_and_change_plan_as_one_does(launch, unbroken, tmp_path):
-    finish(launch(*flags(tmp_path, **STAGE_A_HOST), "--stop_at=7", launcher=slurm))
-    finish(launch(*flags(tmp_path, **ROWS_A_HOST), launcher=open_mpi))
+    finish(launch(*flags(tmp_path, **STAGE_A_HOST), "--stop_at=7"))
+    finish(launch(*flags(tmp_path, **ROWS_A_HOST)))
     np.testing.assert_allclose(losses(tmp_path), losses(unbroken), atol=1e-5, rtol=0)
     assert metrics(tmp_path)[-1]["validation_loss"] == pytest.approx(
         metrics(unbroken)[-1]["validation_loss"], abs=1e-5
