@@ -13,9 +13,10 @@ from input_pipeline.corpus.config import KINDS, CorpusConfig
 from input_pipeline.corpus.sources import input_files
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path, identity, is_remote
-from input_pipeline.io.storage import size_and_stamp
+from input_pipeline.io.storage import read_range, size_and_stamp
 
 _PATH_SETTINGS = ("advert_words", "sensitive_words", "classifiers")
+_SAMPLES, _SAMPLE_BYTES = 4, 4096
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ def plan(
     }
     settings = {
         "inputs": _digest(files),
+        "contents": _digest([_sample_digest(path, size) for (_, path), (size, _) in files.items()]),
         "steps": list(steps) if steps is not None else None,
         **vars(config),
         **{name: _file_digest(name, path) for name, path in paths.items()},
@@ -109,6 +111,14 @@ def _file_digest(setting: str, path: str) -> str:
         hint = "; give the folder that `train-filters` wrote" if setting == "classifiers" else ""
         raise UserError(f"corpus.{setting}: there is no file {file}{hint}")
     return xxh3_64_hexdigest(file.read_bytes())
+
+
+def _sample_digest(path: str, size: int) -> str:
+    """Of blocks spread over a local file: tar and Docker leave different files with one size and time."""
+    if is_remote(path) or not os.access(path, os.R_OK):
+        return ""
+    starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
+    return xxh3_64_hexdigest(b"".join(read_range(path, at, min(at + _SAMPLE_BYTES, size)) for at in starts))
 
 
 def _digest(value: Any) -> str:

@@ -9,7 +9,8 @@ import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -29,11 +30,16 @@ _MIN_GROUP_BYTES, _MAX_GROUP_BYTES = 1 << 20, 1 << 28
 _Encoded = tuple[np.ndarray, np.ndarray]  # documents end to end, and an ENTRY for each
 
 
+class Finished(NamedTuple):
+    name: str
+    shards: list[Shard]
+
+
 @dataclass(frozen=True)
 class Group:
     files: Sequence[TextFile]
     tokenizer: Tokenizer
-    name: str
+    version: str  # of its files, which spares reading them for `name`
     records: epath.Path  # its documents as TFDS reads them
     marker: epath.Path  # written last; it lists the shards
 
@@ -41,16 +47,22 @@ class Group:
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
-    def finished_shards(self, present: Collection[str]) -> list[Shard] | None:
+    @cached_property
+    def name(self) -> str:
+        checksums = [file.checksum() for file in self.files]
+        return signature(checksums, self.tokenizer.hash, SHARD_CHARACTERS, _BATCH_CHARACTERS)
+
+    def finished(self, present: Collection[str]) -> Finished | None:
         """None while it is unfinished. `present` names the files in the folder of shards."""
         if self.marker.name not in present:
             return None
         marker = json.loads(self.marker.read_bytes())
-        return [Shard(*shard) for shard in marker["shards"]] if marker["name"] == self.name else None
+        if marker.get("version") != self.version and marker["name"] != self.name:
+            return None
+        return Finished(marker["name"], [Shard(*shard) for shard in marker["shards"]])
 
     def build(
         self,
-        present: Collection[str],
         threads: int,
         skip_bad: bool,
         on_shard: Callable[[], object] = lambda: None,
@@ -66,8 +78,8 @@ class Group:
             writing = writer.submit(lambda: None)
             for number, batches in enumerate(_shards(texts)):
                 names.append(f"{self.name}-{number:05d}")
-                if f"{names[-1]}.index" not in present:
-                    encoded = [encoders.submit(self._encode, batch) for batch in batches]
+                if not (self.marker.parent / f"{names[-1]}.index").exists():
+                    encoded = [encoders.submit(encode_documents, batch, self.tokenizer) for batch in batches]
                     writing.result()  # raises its fault, and keeps at most two shards in memory
                     writing = writer.submit(self._write_shard, names[-1], encoded)
                 on_shard()
@@ -76,18 +88,6 @@ class Group:
 
     def index_of(self, shard: str) -> np.ndarray:
         return np.frombuffer((self.marker.parent / f"{shard}.index").read_bytes(), ENTRY)
-
-    def _encode(self, texts: list[str]) -> _Encoded:
-        documents = [ids for ids in self.tokenizer.encode_batch(texts) if len(ids)]
-        lengths = np.array([len(ids) for ids in documents], np.int64)
-        joined = np.concatenate([np.empty(0, np.int32), *documents])
-        tokens = np.insert(joined, lengths.cumsum(), self.tokenizer.end_id).astype(
-            token_dtype(self.tokenizer)
-        )
-        index = np.zeros(len(documents), ENTRY)
-        index["length"] = lengths + 1
-        index["hash"] = np.frombuffer(b"".join(map(hash_of, _documents(tokens, index))), "<u8")
-        return tokens, index
 
     def _write_shard(self, name: str, batches: list[Future[_Encoded]]) -> None:
         tokens, index = map(np.concatenate, zip(*(batch.result() for batch in batches), strict=True))
@@ -106,10 +106,22 @@ class Group:
                 yield from _documents(tokens, index)
 
         # A marker of other text must not outlive its records. One of this text is another run's, and stays.
-        if self.marker.exists() and self.finished_shards([self.marker.name]) is None:
+        if self.marker.exists() and self.finished([self.marker.name]) is None:
             self.marker.unlink(missing_ok=True)
         tfds_format.write_records(self.records, documents())
-        write_whole(self.marker, json.dumps({"name": self.name, "shards": shards}).encode())
+        marker = {"name": self.name, "version": self.version, "shards": shards}
+        write_whole(self.marker, json.dumps(marker).encode())
+
+
+def encode_documents(texts: list[str], tokenizer: Tokenizer) -> _Encoded:
+    documents = [ids for ids in tokenizer.encode_batch(texts) if len(ids)]
+    lengths = np.array([len(ids) for ids in documents], np.int64)
+    joined = np.concatenate([np.empty(0, np.int32), *documents])
+    tokens = np.insert(joined, lengths.cumsum(), tokenizer.end_id).astype(token_dtype(tokenizer))
+    index = np.zeros(len(documents), ENTRY)
+    index["length"] = lengths + 1
+    index["hash"] = np.frombuffer(b"".join(map(hash_of, _documents(tokens, index))), "<u8")
+    return tokens, index
 
 
 def make_groups(files: Sequence[TextFile], out: epath.Path, tokenizer: Tokenizer) -> list[Group]:
@@ -120,9 +132,7 @@ def make_groups(files: Sequence[TextFile], out: epath.Path, tokenizer: Tokenizer
         Group(
             files=run,
             tokenizer=tokenizer,
-            name=signature(
-                [file.version for file in run], tokenizer.hash, SHARD_CHARACTERS, _BATCH_CHARACTERS
-            ),
+            version=signature([file.version for file in run], tokenizer.hash),
             records=out / tfds_format.records_name(number, len(runs)),
             marker=out / SHARDS / f"group-{number:05d}-of-{len(runs):05d}.json",
         )

@@ -1,8 +1,9 @@
 """Raw text to prepared data: streaming, on all cores, resumable, and divisible among machines."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
@@ -11,10 +12,10 @@ from etils import epath
 from tqdm import tqdm
 
 from input_pipeline.dataset import hash_table, tfds_format
-from input_pipeline.dataset.groups import Group, make_groups, signature
+from input_pipeline.dataset.groups import Group, encode_documents, make_groups, signature
 from input_pipeline.dataset.prepared import FORMAT, MANIFEST, SHARDS, Prepared, Shard, token_dtype
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import PREPARE_JOB, exists, is_remote
+from input_pipeline.io.files import PREPARE_JOB, exists, identity, is_remote
 from input_pipeline.io.output import sweep, write_whole
 from input_pipeline.io.storage import make_folder, sizes_in
 from input_pipeline.io.workers import process_pool, usable_cores
@@ -49,14 +50,15 @@ def prepare(
     if present and PREPARE_JOB not in present:
         raise UserError(f"{out} holds files that prepare did not write; choose a new or empty folder")
     if MANIFEST in present:
-        if (prepared := Prepared(out)).job != job:
+        prepared = Prepared(out)
+        if prepared.job != job and not _is_made_from(prepared, files, asked):
             raise UserError(
                 f"{out} is from other text or another tokenizer; delete it or choose a new folder"
             )
         return prepared
 
-    # Mending a bad record changes a file but not its name, so the vocabulary and other shards are kept.
-    names = signature([file.path.name for file in files])
+    # Mending a bad record changes a file but not its path, so the vocabulary and other shards are kept.
+    names = signature([identity(file.path) for file in files])
     request = json.dumps({"format": FORMAT, "tokenizer": asked, "files": names}).encode()
     resuming = FILE_NAME in present and (out / PREPARE_JOB).read_bytes() == request
     if resuming:
@@ -73,40 +75,54 @@ def prepare(
 
     groups = make_groups(files, out, tokenizer)
     done = sizes_in(out / SHARDS)
-    todo = [group for group in groups[part[0] :: part[1]] if group.finished_shards(done) is None]
-    _build(todo, done, skip_bad, may_spawn)
-    return _finish(out, groups, tokenizer, job)
+    todo = [group for group in groups[part[0] :: part[1]] if group.finished(done) is None]
+    _build(todo, skip_bad, may_spawn)
+    return _finish(out, groups, tokenizer, job, asked)
 
 
-def _build(groups: list[Group], present: Collection[str], skip_bad: bool, may_spawn: bool) -> None:
+def _is_made_from(prepared: Prepared, files: Sequence[TextFile], asked: int | str) -> bool:
+    """By content, for files that were copied, touched or mounted elsewhere since."""
+    tokenizer = prepared.tokenizer()
+    if prepared.input_hash:
+        names = [group.name for group in make_groups(files, prepared.folder, tokenizer)]
+        return prepared.input_hash == signature(names, asked)
+    # Release 0.1 recorded only names, sizes and times, so each file's first document is looked up too.
+    if prepared.job != signature([(file.path.name, file.size, file.stamp) for file in files], asked):
+        return False
+    firsts = [text for file in files for text in itertools.islice(file.texts(skip_bad=True, quiet=True), 1)]
+    hashes = np.unique(encode_documents(firsts, tokenizer)[1]["hash"])
+    return not len(hashes) or bool(np.isin(hashes, prepared.by_hash.find(hashes)["hash"]).all())
+
+
+def _build(groups: list[Group], skip_bad: bool, may_spawn: bool) -> None:
     size = sum(group.size for group in groups)
     cores = usable_cores()
     processes = min(cores, len(groups), size // BYTES_A_PROCESS) if may_spawn else 1
     with tqdm(total=size, desc="tokenizing", unit="B", unit_scale=True, disable=None, leave=False) as bar:
         if processes <= 1:
             for group in groups:
-                group.build(present, cores, skip_bad, on_shard=bar.refresh)
+                group.build(cores, skip_bad, on_shard=bar.refresh)
                 bar.update(group.size)
             return
         with process_pool(processes) as pool:
-            sizes = {}
-            for group in groups:
-                its_own = {name for name in present if name.startswith(group.name)}
-                sizes[pool.submit(group.build, its_own, -(-cores // processes), skip_bad)] = group.size
+            threads = -(-cores // processes)
+            sizes = {pool.submit(group.build, threads, skip_bad): group.size for group in groups}
             for future in as_completed(sizes):
                 future.result()
                 bar.update(sizes[future])
 
 
-def _finish(out: epath.Path, groups: list[Group], tokenizer: Tokenizer, job: str) -> Prepared | None:
+def _finish(
+    out: epath.Path, groups: list[Group], tokenizer: Tokenizer, job: str, asked: int | str
+) -> Prepared | None:
     present = sizes_in(out / SHARDS)
     if any(group.marker.name not in present for group in groups):
         return None
     with ThreadPoolExecutor(16) as pool:
-        found = pool.map(lambda group: group.finished_shards(present), groups)
-        by_group = [shards for shards in found if shards is not None]
-    if len(by_group) < len(groups):
+        finished = list(filter(None, pool.map(lambda group: group.finished(present), groups)))
+    if len(finished) < len(groups):
         return None
+    by_group = [group.shards for group in finished]
     shards = [shard for shards in by_group for shard in shards]
     if not (tokens := sum(shard.tokens for shard in shards)):
         raise no_text_error([file for group in groups for file in group.files])
@@ -130,6 +146,7 @@ def _finish(out: epath.Path, groups: list[Group], tokenizer: Tokenizer, job: str
     manifest = {
         "format": FORMAT,
         "job": job,
+        "input_hash": signature([group.name for group in finished], asked),
         "content_hash": content.hexdigest(),
         "tokenizer_hash": tokenizer.hash,
         "dtype": dtype.str,

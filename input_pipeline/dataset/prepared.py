@@ -63,6 +63,7 @@ class Prepared:
                     f"{folder}: prepared in format {manifest['format']}; upgrade pangu-jax to read it"
                 )
             self.job: str = manifest["job"]
+            self.input_hash: str | None = manifest.get("input_hash")
             self.content_hash: str = manifest["content_hash"]
             self.tokenizer_hash: str = manifest["tokenizer_hash"]
             self._dtype = np.dtype(manifest["dtype"])

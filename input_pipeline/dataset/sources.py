@@ -13,7 +13,7 @@ from input_pipeline.dataset.groups import signature
 from input_pipeline.dataset.prepare import prepare
 from input_pipeline.dataset.prepared import FORMAT, MANIFEST, Prepared
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import PREPARE_JOB, as_path, exists, identity, is_remote
+from input_pipeline.io.files import PREPARE_JOB, as_path, exists, is_remote
 from input_pipeline.io.output import write_whole
 from input_pipeline.io.storage import cache_folder, make_folder
 from input_pipeline.readers.text_files import TextFile, find_text_files
@@ -144,8 +144,8 @@ def prepared_form(source: NamedSource, tokenizer: Tokenizer) -> Prepared:
     return prepared
 
 
-def _versions(files: Sequence[TextFile]) -> list[tuple[str, str, int, str]]:
-    return [(identity(file.path), *file.version) for file in files]
+def _versions(files: Sequence[TextFile]) -> list[tuple[str, int, str, int]]:
+    return [file.version for file in files]
 
 
 def _is_path(name: str) -> bool:

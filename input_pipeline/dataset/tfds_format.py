@@ -94,13 +94,17 @@ def _documents(
 
     try:
         for number, record in enumerate(records(path), 1):
-            feature = tf_example_pb2.Example.FromString(record).features.feature["text"]
-            text = b"\n".join(feature.bytes_list.value).decode()
+            try:
+                feature = tf_example_pb2.Example.FromString(record).features.feature["text"]
+                text = b"\n".join(feature.bytes_list.value).decode()
+            except (DecodeError, UnicodeError) as error:
+                on_bad(UserError(f"{path}, record {number}: damaged ({error})"))
+                continue
             if text.strip():
                 yield Document(f"{path}:{number}", text)
             else:
                 on_bad(EmptyInputError(f"{path}, record {number}: the record's text is empty"))
-    except (DecodeError, UnicodeError, RuntimeError) as error:
+    except RuntimeError as error:
         on_bad(UserError(f"{path}: truncated or damaged ({error})"))
 
 

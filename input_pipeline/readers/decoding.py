@@ -1,10 +1,11 @@
 """From a user's file to text: compression and encoding."""
 
+import codecs
 import io
+import itertools
 import logging
-import os
 import re
-import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,18 +15,19 @@ from etils import epath
 from isal import igzip, isal_zlib
 
 from input_pipeline.io.errors import UserError
-
-PathLike = str | os.PathLike[str]
+from input_pipeline.io.files import PathLike
 
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "gb18030", "big5hkscs")
 _LOOK_ALIKES = ("euc_kr", "euc_jis_2004")  # valid as GB18030 too, where they would be nonsense
 NOT_TEXT = "not text in UTF-8, GB18030, Big5 or UTF-16"
 MAX_RECORD_CHARACTERS = 64_000_000
-_MARKED = ("utf-8-sig", "utf-16")
 _HEAD_BYTES = 1 << 18
-_ASCII, _ENOUGH_BYTES = bytes(range(128)), 40  # beyond ASCII, to settle an encoding
-# Read as UTF-8, UTF-16 is full of nulls, and 模式 in GB18030 is ģʽ.
-_STRAY_CHARACTER = re.compile("\0|(?<![A-Za-z])[\u0100-\u036f\u0460-\u07ff](?![A-Za-z])")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_CONFIDENT = 0.5
+_PASSAGE = re.compile(rb"(?:[\x80-\xff][\0-\x7f]*+){39}[\x80-\xff][^\r\n]*")  # 40 bytes beyond ASCII, or more
+_MAX_PASSAGES = 32
+_SURELY_UTF8 = re.compile(rb"[\x80-\xa0\xe0-\xff]")  # GB2312 that passes for UTF-8 seldom has these
+_STRAY_LETTER = re.compile("(?<![A-Za-z])[\u0100-\u036f\u0460-\u07ff](?![A-Za-z])")
 _INFLATE_ERROR: Any = isal_zlib.error  # its stubs do not say that it is an exception
 _GZIP_MAGIC, _ZSTD_MAGIC = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
@@ -39,7 +41,7 @@ def open_text(path: PathLike) -> Iterator[io.TextIOWrapper]:
     Damaged bytes come through as lone surrogates, so that the reader can name their line: see `is_damaged`.
     """
     with open_bytes(path) as stream:
-        yield io.TextIOWrapper(stream, _encoding_of(stream.peek(), path), errors="surrogateescape")
+        yield io.TextIOWrapper(stream, _encoding_of(stream.peek(), path), errors="mark_damage")
 
 
 def read_text(path: PathLike) -> str:
@@ -86,42 +88,48 @@ def _buffered(stream: Any) -> io.BufferedReader:
 
 
 def _encoding_of(head: bytes, name: PathLike) -> str:
-    found = chardet.detect(
-        head, include_encodings=ENCODINGS + _LOOK_ALIKES, no_match_encoding="utf-8", compat_names=False
-    )
-    encoding = found["encoding"]
+    """chardet rules an encoding out for one bad byte, so it is given parts that the byte may not be in.
+
+    Those are the byte-order mark if there is one, else the whole head and, if that leaves doubt, passages.
+    """
+    first = head[:4] if head.startswith(_BYTE_ORDER_MARKS) else head
+    passages = (found[0] for found in itertools.islice(_PASSAGE.finditer(head), _MAX_PASSAGES))
+    confidence: dict[str | None, float] = defaultdict(float, {"utf-8": 0})
+    for sample in itertools.chain([first], passages):
+        guess = chardet.detect(
+            sample, include_encodings=ENCODINGS + _LOOK_ALIKES, no_match_encoding=None, compat_names=False
+        )
+        confidence[guess["encoding"]] += guess["confidence"]
+        if sample is first and guess["confidence"] >= _CONFIDENT:
+            break
+    encoding = max(confidence, key=confidence.__getitem__)
     if encoding is None:
         raise UserError(f"{name}: binary data, {NOT_TEXT}")
-    if encoding not in _MARKED and len(head.translate(None, _ASCII)) < _ENOUGH_BYTES:
-        _check_guess(head, encoding, name)
+    _show_if_unsure(head, encoding, confidence[encoding], name)
     return encoding
 
 
-def _check_guess(head: bytes, encoding: str, name: PathLike) -> None:
-    """A few characters are valid in several encodings. An odd reading is refused, and a likely one shown."""
-    text = head.decode(encoding, "replace")
-    if encoding != "utf-8":
-        odd = not _is_everyday_chinese(text)
-    elif "\0" in text or (
-        max(text, default="") < "\u0800" and _is_everyday_chinese(head.decode("gbk", "replace"))
+def _show_if_unsure(head: bytes, encoding: str, confidence: float, name: PathLike) -> None:
+    # chardet is sure of any valid UTF-8, though 模式 in GB18030 is valid too, and reads ģʽ.
+    may_be_double_byte = encoding == "utf-8" and not (_SURELY_UTF8.search(head) or _PASSAGE.search(head))
+    if (head.isascii() and b"\0" not in head) or (
+        confidence >= chardet.MINIMUM_THRESHOLD and not may_be_double_byte
     ):
-        odd = bool(_STRAY_CHARACTER.search(text))
-    else:
         return
+    text = head.decode(encoding, "replace")
     sample = next((line for line in text.splitlines() if not line.isascii()), text)[:60]
     doubt = f"{name}: too little text to be sure of its encoding; as {encoding} it reads {sample!r}"
-    if odd:
+    if encoding in _LOOK_ALIKES or (may_be_double_byte and _STRAY_LETTER.search(text)):
         raise UserError(f"{doubt}. Save it as UTF-8 with a byte-order mark")
     logger.warning("%s", doubt)
 
 
-def _is_everyday_chinese(text: str) -> bool:
-    """GB2312 and Big5 each keep a range for punctuation and their few thousand common characters."""
-    wide = [character for character in text if not character.isascii()]
-    common = sum(
-        b"\xb0" <= character.encode("gb2312", "ignore") < b"\xd8"
-        or b"\xa4" <= character.encode("big5", "ignore") < b"\xc6\xa1"
-        or unicodedata.category(character).startswith("P")
-        for character in wide
+def _mark_damage(error: Any) -> tuple[str, int]:
+    """A lost byte shifts all that follows in UTF-16, so there decoding starts afresh at the next line end."""
+    line_end = (
+        error.object.find("\n".encode(error.encoding), error.start + 1) if "16" in error.encoding else -1
     )
-    return common > 0.7 * len(wide)
+    return "\udcff", error.end if line_end < 0 else line_end
+
+
+codecs.register_error("mark_damage", _mark_damage)

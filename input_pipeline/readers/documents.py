@@ -1,6 +1,7 @@
 """Documents and records from plain text, JSON lines, CSV and Parquet, as a stream."""
 
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
@@ -26,6 +27,7 @@ __all__ = ["Document", "find_files", "read_documents", "read_records"]
 MIN_CHAPTER_CHARACTERS, MAX_CHAPTER_CHARACTERS = 100, 8_000
 _HEADING = re.compile(r"\s*第\s*[\d零〇○一二两兩三四五六七八九十百千]+\s*[章回卷](\s.{0,60})?$")
 _TEXT = ("text",)
+_DAMAGED = object()  # in place of a record
 
 Record = dict[str, Any]
 OnBad = Callable[[UserError], object]
@@ -83,12 +85,21 @@ def _read(
             on_bad(entry)
             continue
         number, record = entry
-        if isinstance(record, dict):
-            yield number, {name.strip().lower(): value for name, value in record.items() if value is not None}
-        else:
+        if not isinstance(record, dict):
             on_bad(UserError(f'{_place(path, number)}: the record is not an object such as {{"text": "…"}}'))
+            continue
+        fields = {name.strip().lower(): value for name, value in record.items() if value is not None}
+        if len(fields) < len(record) and (twice := _named_twice(record, header)):
+            on_bad(UserError(f'{_place(path, number)}: two fields are named "{twice}"'))
+        else:
+            yield number, fields
     if not count:
         on_bad(EmptyInputError(f"{path}: the file is empty"))
+
+
+def _named_twice(record: Record, wanted: tuple[str, ...]) -> str | None:
+    names = [name.strip().lower() for name, value in record.items() if value is not None]
+    return next((name for name in wanted if names.count(name) > 1), None)
 
 
 def _until_fault(entries: Iterator[Any]) -> Iterator[Any]:
@@ -103,7 +114,7 @@ def _entries(
 ) -> Iterator[tuple[int, Any] | UserError]:
     suffix = format_suffix(path)
     if suffix == ".parquet":
-        yield from enumerate(_parquet_rows(path, columns), 1)
+        yield from _undamaged(path, _parquet_rows(path, columns))
         return
     with open_text(path) as file:
         start = _through_first_text(file)
@@ -149,17 +160,32 @@ def _json_lines(path: PathLike, start: list[str], file: IO[str]) -> Iterator[tup
                 yield _bad_json(path, number, line, error)
 
 
-def _json_list(path: PathLike, start: list[str], file: IO[str]) -> Iterator[tuple[int, Any]]:
+def _json_list(path: PathLike, start: list[str], file: IO[str]) -> Iterator[tuple[int, Any] | UserError]:
     text = "".join(start) + file.read(MAX_RECORD_CHARACTERS)
     if len(text) > MAX_RECORD_CHARACTERS:
         raise UserError(f"{path}: a JSON list may hold {MAX_RECORD_CHARACTERS:,} characters; use JSON lines")
     try:
-        yield from enumerate(orjson.loads(text), 1)
-    except orjson.JSONDecodeError as error:
-        raise _bad_json(path, error.lineno, text, error) from None
+        if is_damaged(text):  # orjson refuses the whole of such a text
+            records = (
+                _DAMAGED if is_damaged(json.dumps(x, ensure_ascii=False)) else x for x in json.loads(text)
+            )
+            yield from _undamaged(path, records)
+        else:
+            yield from enumerate(orjson.loads(text), 1)
+    except json.JSONDecodeError as error:
+        raise _bad_json(path, 1 if is_damaged(text) else error.lineno, text, error) from None
 
 
-def _parquet_rows(path: PathLike, columns: tuple[str, ...] | None) -> Iterator[Record]:
+def _undamaged(path: PathLike, records: Iterator[Any]) -> Iterator[tuple[int, Any] | UserError]:
+    for number, record in enumerate(records, 1):
+        yield (
+            UserError(f"{_place(path, number)}: damaged, {NOT_TEXT}")
+            if record is _DAMAGED
+            else (number, record)
+        )
+
+
+def _parquet_rows(path: PathLike, columns: tuple[str, ...] | None) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
@@ -171,11 +197,22 @@ def _parquet_rows(path: PathLike, columns: tuple[str, ...] | None) -> Iterator[R
                     raise UserError(f'{path}: there is no "text" column, only {", ".join(names)}')
                 names = [name for name in names if name.lower() in columns]
             for batch in table.iter_batches(256, columns=names, use_threads=False):
-                yield from batch.to_pylist()
+                yield from _rows_of(batch)
     except FileNotFoundError:
         raise UserError(f"{path}: no such file") from None
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path}: empty, truncated or not Parquet ({error})") from None
+
+
+def _rows_of(batch: Any) -> list[Any]:
+    try:
+        return batch.to_pylist()
+    except UnicodeError:
+        return (
+            [_DAMAGED]
+            if len(batch) == 1
+            else [x for row in range(len(batch)) for x in _rows_of(batch[row : row + 1])]
+        )
 
 
 def _chapters(path: PathLike, start: list[str], file: IO[str]) -> _Numbered:
@@ -209,7 +246,7 @@ def _lines(path: PathLike, start: list[str], file: IO[str]) -> _Numbered:
     return ((number, {"text": line.rstrip("\n")}) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def _bad_json(path: PathLike, number: int, text: str, error: orjson.JSONDecodeError) -> UserError:
+def _bad_json(path: PathLike, number: int, text: str, error: json.JSONDecodeError) -> UserError:
     if is_damaged(text):
         return _damaged(path, number, text)
     return UserError(f"{path}, line {number}: truncated or not JSON ({error.msg}, at column {error.colno})")

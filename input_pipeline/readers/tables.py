@@ -2,6 +2,8 @@
 
 import csv
 import itertools
+import logging
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 from input_pipeline.io.errors import UserError
@@ -10,8 +12,11 @@ from input_pipeline.readers.decoding import NOT_TEXT, PathLike, is_damaged
 SEPARATORS = ",\t;|，"
 HEADER_WITHIN_LINES = 50
 _NO_SEPARATOR = "\x1f"  # for a table of one column, whose cells may hold any of them unquoted
+_QUOTING = 'put such a cell in double quotes, and write each " in it as ""'
 
 csv.field_size_limit(2**31 - 1)  # by default, shorter than a chapter
+
+logger = logging.getLogger(__name__)
 
 
 def table_rows(
@@ -23,30 +28,73 @@ def table_rows(
     if twice := next((name for name in fields if header.count(name) > 1), None):
         raise UserError(f'{path}, line {above + 1}: two columns are named "{twice}"')
     width = max(place for place, name in enumerate(header, 1) if name)
+    if width > 1 and any(_is_row(line, separator, width) for line in top[:above]):
+        logger.warning("%s: passing over the %d lines above the header", path, above)
     spaced = f"{separator} " in top[above]  # as people type tables
-    reader = csv.reader(
-        itertools.chain(top[above:], lines), delimiter=separator, skipinitialspace=spaced, strict=True
-    )
-    number = above + 1
-    try:
-        for cells in reader:
-            if any(map(is_damaged, cells)):
-                yield UserError(f"{path}, line {number}: damaged or truncated, {NOT_TEXT}")
-            elif not "".join(cells).strip() or _names(cells) == header:  # files joined by `cat` repeat it
-                pass
-            elif len(cells) < width or "".join(cells[len(header) :]).strip():
-                yield UserError(
-                    f"{path}, line {number}: {len(cells)} cells under a header of {width}; "
-                    f"a cell that holds {separator!r} or a line break must be in double quotes"
-                )
-            else:
-                yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-            number = above + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {number}: truncated, or a stray quote ({error}); "
-            'put such a cell in double quotes, and write each " in it as ""'
-        ) from None
+    source = _Lines(itertools.chain(top[above:], lines))
+    reader = csv.reader(source, delimiter=separator, skipinitialspace=spaced, strict=True)
+    number, warned = above + 1, False
+    while True:
+        source.row.clear()
+        fault = None
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            cells, fault = [], f"truncated, or a stray quote ({error}); {_QUOTING}"
+        if len(source.row) > 1 and width > 1 and not fault and _are_rows(source.row, separator, width):
+            merged = f"quotes join lines {number} to {number + len(source.row) - 1}, which look like rows"
+            if separator == "\t":  # tabs are rare in text, and many programs write TSV with no quoting
+                fault = f"{merged}; if the quotes are text, {_QUOTING}"
+            elif not warned:
+                logger.warning("%s: %s; if the quotes are text, %s", path, merged, _QUOTING)
+                warned = True
+        if fault:
+            pass
+        elif any(map(is_damaged, cells)):
+            yield UserError(f"{path}, line {number}: damaged or truncated, {NOT_TEXT}")
+        elif not "".join(cells).strip() or _names(cells) == header:  # files joined by `cat` repeat it
+            pass
+        elif len(cells) < width or "".join(cells[len(header) :]).strip():
+            fault = (
+                f"{len(cells)} cells under a header of {width}; "
+                f"a cell that holds {separator!r} or a line break must be in double quotes"
+            )
+        else:
+            yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        if fault:
+            yield UserError(f"{path}, line {number}: {fault}")
+            source.unread_all_but_first()
+        number += len(source.row)
+
+
+class _Lines:
+    """Remembers the lines of the current row, so that those which a stray quote swallowed are read again."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self._lines, self._unread = lines, deque[str]()
+        self.row: list[str] = []
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        self.row.append(self._unread.popleft() if self._unread else next(self._lines))
+        return self.row[-1]
+
+    def unread_all_but_first(self) -> None:
+        self._unread.extendleft(reversed(self.row[1:]))
+        del self.row[1:]
+
+
+def _are_rows(lines: list[str], separator: str, width: int) -> bool:
+    return all(_is_row(line, separator, width) for line in lines if line.strip(f"{separator} \r\n"))
+
+
+def _is_row(line: str, separator: str, width: int) -> bool:
+    """Whether the line, with quotes taken as text, fills the header. An indented line of code does not."""
+    cells = line.rstrip(f"{separator} \r\n").split(separator)
+    return len(cells) == width and bool(cells[0].strip())
 
 
 def _find_header(path: PathLike, top: list[str], fields: Sequence[str]) -> tuple[int, str, list[str]]:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from etils import epath
+from isal import isal_zlib
 
 from input_pipeline.dataset import tfds_format
 from input_pipeline.io.errors import EmptyInputError, UserError
-from input_pipeline.io.files import find_files, is_remote
+from input_pipeline.io.files import find_files, identity, is_remote
 from input_pipeline.io.storage import size_and_stamp
 from input_pipeline.readers.documents import Document, OnBad, read_documents
 
@@ -25,9 +26,23 @@ class TextFile(NamedTuple):
     read: Callable[[epath.Path, OnBad], Iterator[Document]]
 
     @property
-    def version(self) -> tuple[str, int, str]:
-        """Without the folder, which machines may mount in different places."""
-        return self.path.name, self.size, self.stamp
+    def version(self) -> tuple[str, int, str, int]:
+        """Quick to get. It changes whenever the content does, and also when the file is only copied.
+
+        Size and modification time do not suffice, since tar and Docker give many files the same time.
+        """
+        changed = 0 if is_remote(self.path) else Path(self.path).stat().st_ctime_ns
+        return identity(self.path), self.size, self.stamp, changed
+
+    def checksum(self) -> tuple[str, int, str]:
+        """The same for every copy of the file. It reads a local file; a store has tagged the content."""
+        if is_remote(self.path):
+            return self.path.name, self.size, self.stamp
+        crc = 0
+        with self.path.open("rb") as file:
+            while block := file.read(1 << 20):
+                crc = isal_zlib.crc32(block, crc)
+        return self.path.name, self.size, f"{crc:08x}"
 
     def texts(self, skip_bad: bool = False, quiet: bool = False) -> Iterator[str]:
         """Passes over what is empty, and with `skip_bad` over what is damaged, with a warning."""

@@ -1,6 +1,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import struct
 import subprocess
@@ -18,6 +19,7 @@ from input_pipeline.dataset import groups, hash_table
 from input_pipeline.dataset import prepare as prepare_module
 from input_pipeline.dataset.prepare import prepare
 from input_pipeline.dataset.prepared import Prepared
+from input_pipeline.dataset.sources import parse_sources, prepared_form
 from input_pipeline.io.errors import UserError
 from input_pipeline.readers.text_files import find_text_files
 from input_pipeline.tokenizer.tokenizer import Tokenizer
@@ -283,3 +285,61 @@ def test_a_stopped_command_leaves_no_draft_for_good(tmp_path, sample_tokenizer, 
     assert bool(list(tmp_path.rglob(".*"))) == (number == signal.SIGKILL)
     run(SAMPLE, tmp_path / "out", sample_tokenizer)
     assert not list(tmp_path.rglob(".*"))
+
+
+def write_twin(path, texts):
+    """Files of one size and modification time, as tar and Docker leave them."""
+    write_texts(path, texts)
+    os.utime(path, (0, 0))
+    return path
+
+
+def test_two_files_of_one_name_size_and_time_are_told_apart(tmp_path, sample_tokenizer, monkeypatch):
+    monkeypatch.setattr(groups, "_MIN_GROUP_BYTES", 1)
+    first, second = made_up(20), made_up(20)[::-1]
+    for name, texts in (("a", first), ("b", second)):
+        write_twin(tmp_path / "text" / name / "part.jsonl", texts)
+    both = run(tmp_path / "text", tmp_path / "both", sample_tokenizer)
+    assert texts_in(both.tokens, sample_tokenizer) == first + second
+    run(tmp_path / "text/a", tmp_path / "out", sample_tokenizer)
+    with pytest.raises(UserError, match="other text"):
+        run(tmp_path / "text/b", tmp_path / "out", sample_tokenizer)
+
+
+def test_the_cache_notices_a_file_replaced_by_its_twin(tmp_path, sample_tokenizer):
+    for texts in (made_up(20), made_up(20)[::-1]):
+        (source,) = parse_sources(str(write_twin(tmp_path / "a.jsonl", texts)), None, "sources")
+        assert texts_in(prepared_form(source, sample_tokenizer).tokens, sample_tokenizer) == texts
+
+
+def test_a_copy_of_the_input_is_the_same_input(tmp_path, texts, sample_tokenizer, encoded):
+    shutil.copytree(tmp_path / "text", tmp_path / "copy", copy_function=shutil.copyfile)
+    assert run(tmp_path / "text", tmp_path / "out", sample_tokenizer, part=(0, 2)) is None
+    data = run(tmp_path / "copy", tmp_path / "out", sample_tokenizer, part=(1, 2))
+    assert run(tmp_path / "text", tmp_path / "out", sample_tokenizer).content_hash == data.content_hash
+    assert sorted(encoded) == sorted(texts)
+
+
+def test_a_folder_that_knows_its_input_only_by_name_size_and_time_is_checked_by_its_text(
+    tmp_path, sample_tokenizer
+):
+    source = write_twin(tmp_path / "a.jsonl", [f"甲{text}" for text in made_up(5)])
+    run(source, tmp_path / "out", sample_tokenizer)
+    manifest = json.loads((tmp_path / "out/prepared.json").read_text())
+    del manifest["input_hash"]
+    manifest["job"] = groups.signature([("a.jsonl", source.stat().st_size, "0")], sample_tokenizer.hash)
+    (tmp_path / "out/prepared.json").write_text(json.dumps(manifest))
+    assert run(source, tmp_path / "out", sample_tokenizer).documents == 5
+    with pytest.raises(UserError, match="other text"):
+        run(write_twin(source, [f"乙{text}" for text in made_up(5)]), tmp_path / "out", sample_tokenizer)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gb18030"])
+def test_raw_text_is_prepared_as_version_1_prepared_it(tmp_path, encoding):
+    """So a run on raw text goes on with the same rows when its cache is gone."""
+    shutil.unpack_archive(ROOT / "tests/formats/version-1.zip", tmp_path)
+    then, source = Prepared(epath.Path(tmp_path, "data")), tmp_path / "documents.jsonl"
+    texts = [json.loads(line)["text"] for line in source.read_text("utf-8").splitlines()]
+    source.write_bytes(json_lines(texts).encode(encoding))
+    now = run(source, tmp_path / "again", then.tokenizer())
+    assert (now.content_hash, now.tokens[:].tolist()) == (then.content_hash, then.tokens[:].tolist())

@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+import shutil
 
 import pyarrow
 import pyarrow.parquet
@@ -10,6 +11,7 @@ from input_pipeline.io.errors import EmptyInputError, UserError
 from input_pipeline.readers import decoding
 from input_pipeline.readers import documents as readers
 from input_pipeline.readers.documents import find_files, read_documents, read_records
+from tests.commands import ROOT
 from tests.input_pipeline.texts import ESSAYS, SAMPLE, SENTENCES, json_lines, made_up, write_texts
 
 TRADITIONAL = "這個小鎮只有一條街，街的盡頭就是大海。鎮上的人大多靠打魚生活，他們都知道今天什麼時候漲潮。"
@@ -154,7 +156,7 @@ def test_on_bad_passes_over_only_the_bad_records(tmp_path):
     )
     errors = []
     assert texts_of(tmp_path / "a.jsonl", on_bad=errors.append) == ESSAYS[:3]
-    assert [type(error) for error in errors] == [UserError, EmptyInputError]
+    assert [type(error) for error in errors] == [UserError, UserError, EmptyInputError]
 
 
 def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch):
@@ -216,3 +218,93 @@ def test_folders_give_each_file_once_in_order_and_never_dropped_text(tmp_path):
         find_files(tmp_path / "corpus" / "kept" / "web")
     with pytest.raises(UserError, match="absent: no such file or folder"):
         find_files(tmp_path / "absent")
+
+
+def damaged_copy(lines, encoding, place, kind):
+    """The lines as a file, with one byte of the line at `place` lost or added in a Chinese character."""
+    mark = "\ufeff" if "16" in encoding else ""
+    data = (mark + "".join(lines)).encode(encoding)
+    at = len((mark + "".join(lines[:place]) + lines[place][:20]).encode(encoding))
+    if kind == "half":
+        return data[:at] + data[at + 1 :]
+    if "16" in encoding:
+        return data[:at] + "\ud800".encode(encoding, "surrogatepass") + data[at:]
+    return data[: at + (kind == "inside")] + b"\x80" + data[at + (kind == "inside") :]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize("kind", ["half", "between", "inside"])
+@pytest.mark.parametrize("encoding", ["utf-8", "gb18030", "big5", "utf-16-le", "utf-16-be"])
+def test_a_bad_byte_costs_its_record_in_every_encoding(tmp_path, encoding, kind, suffix):
+    texts = [f"{TRADITIONAL * 3}最高{number}" for number in range(60)]
+    lines = json_lines(texts).splitlines(True) if suffix == "jsonl" else [f"{text}\n" for text in texts]
+    header = ["text\n"] * (suffix == "csv")
+    for place in (0, 5, 59):
+        (path := tmp_path / f"a.{suffix}").write_bytes(
+            damaged_copy(header + lines, encoding, len(header) + place, kind)
+        )
+        errors = []
+        found = texts_of(path, on_bad=errors.append)
+        # In a double-byte encoding, damage can spell other valid characters.
+        assert len(found) + len(errors) == 60
+        assert [text for text in found if text in texts] == texts[:place] + texts[place + 1 :]
+        assert all(f"line {len(header) + place + 1}:" in str(error) for error in errors)
+
+
+def test_a_bad_byte_in_every_tenth_record_costs_only_those(tmp_path):
+    texts = made_up(400)
+    lines = json_lines(texts).encode("gb18030").splitlines(True)
+    lines[::10] = [line[:20] + b"\xff" + line[20:] for line in lines[::10]]
+    (tmp_path / "a.jsonl").write_bytes(b"".join(lines))
+    del texts[::10]
+    assert texts_of(tmp_path / "a.jsonl", on_bad=lambda _: None) == texts
+
+
+def test_a_bad_byte_in_a_json_list_or_in_parquet_costs_its_record(tmp_path):
+    cells = [ESSAYS[0].encode(), b"a\xff", ESSAYS[1].encode()]
+    listed = [
+        json.dumps({"text": cell.decode("utf-8", "surrogateescape")}, ensure_ascii=False) for cell in cells
+    ]
+    (tmp_path / "a.json").write_bytes(f"[{','.join(listed)}]".encode("utf-8", "surrogateescape"))
+    column = pyarrow.array(cells).view(pyarrow.string())
+    pyarrow.parquet.write_table(pyarrow.table({"text": column}), tmp_path / "a.parquet")
+    for name, place in (("a.json", "record 2"), ("a.parquet", "row 2")):
+        errors = []
+        assert texts_of(tmp_path / name, on_bad=errors.append) == ESSAYS[:2]
+        assert [f"{place}: damaged" in str(error) for error in errors] == [True]
+
+
+def test_some_chinese_after_much_english_is_read_as_chinese(tmp_path):
+    text = "The quick brown fox jumps over the lazy dog, and runs into the forest. " * 50 + ESSAYS[0][:40]
+    assert text_in(tmp_path, text.replace("\n", "").encode("gbk")) == text.replace("\n", "")
+
+
+def test_two_fields_that_differ_only_in_case_are_not_merged(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a", "URL": 1, "url": 2}\n{"text": "b", "Text": "c"}\n')
+    errors = []
+    assert texts_of(tmp_path / "a.jsonl", on_bad=errors.append) == ["a"]
+    assert 'line 2: two fields are named "text"' in str(errors[0])
+
+
+def test_our_own_outputs_are_not_read_as_text(tmp_path, caplog):
+    shutil.unpack_archive(ROOT / "tests/formats/version-1.zip", tmp_path)
+    for name in ("hf/config.json", "hf/modeling_pangu.py", "eval/evaluation.json", "eval/results.json"):
+        write_texts(tmp_path / name, ["ours"])
+    write_texts(tmp_path / "mine/run.json", ["a user's file of that name"])
+    assert [str(path.relative_to(tmp_path)) for path in find_files(tmp_path)] == [
+        "documents.jsonl",
+        "expected.json",
+        "mine/run.json",
+        "pairs.csv",
+        "text.jsonl",
+    ]
+    assert "passing over 7 outputs of this program" in caplog.text
+    with pytest.raises(UserError, match="run is a run folder"):
+        find_files(tmp_path / "run")
+
+
+def test_a_file_beside_a_corpus_is_not_dropped_without_a_word(tmp_path, caplog):
+    for name in ("kept/web/0.jsonl", "report.json", "mine.txt"):
+        write_texts(tmp_path / name, ["a"])
+    assert len(find_files(tmp_path)) == 1
+    assert "mine.txt" in caplog.text

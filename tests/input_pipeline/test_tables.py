@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from input_pipeline.io.errors import UserError
 from input_pipeline.readers.documents import read_documents, read_records
+from input_pipeline.readers.pairs import read_pairs
 from input_pipeline.readers.tables import SEPARATORS
 from tests.input_pipeline.texts import ESSAYS
 
@@ -52,3 +54,37 @@ def test_a_typed_table_may_have_a_space_after_each_comma(tmp_path):
 def test_a_cell_may_be_a_whole_book(tmp_path):
     (tmp_path / "a.tsv").write_text(f"id\ttext\n7\t{'字' * 200_000}\n", "utf-8")
     assert list(read_documents(tmp_path / "a.tsv")) == [("7", "字" * 200_000)]
+
+
+STRAY_QUOTES = 'prompt\tcompletion\n问一\t答一\n问二\t"答二\n问三\t答三\n问四\t15"\n问五\t答五\n'
+
+
+def test_two_stray_quotes_do_not_merge_the_rows_between_them(tmp_path):
+    (tmp_path / "a.tsv").write_text(STRAY_QUOTES, "utf-8")
+    with pytest.raises(UserError, match=r"line 3: .*lines 3 to 5"):
+        list(read_pairs(tmp_path / "a.tsv"))
+
+
+def test_with_commas_such_a_cell_is_valid_and_is_pointed_out(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text('id,text\n1,"Roses are red\nand violets, blue"\n2,"a\nb"\n')
+    assert list(read_documents(tmp_path / "a.csv")) == [
+        ("1", "Roses are red\nand violets, blue"),
+        ("2", "a\nb"),
+    ]
+    assert ["lines 2 to 3" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("later", ["d", '15"', '"d" he said'])
+def test_a_stray_quote_costs_its_own_row(tmp_path, later):
+    (tmp_path / "a.tsv").write_text(f'id\ttext\n1\ta\n2\t"b\n3\tc\n4\t{later}\n5\te\n')
+    errors = []
+    ids = "".join(document.id for document in read_documents(tmp_path / "a.tsv", errors.append))
+    assert ids == ("135" if "said" in later else "1345")
+    assert "line 3:" in str(errors[0])
+    assert len(ids) + len(errors) == 5
+
+
+def test_rows_above_the_header_are_not_dropped_without_a_word(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("1,a\n2,b\nid,text\n3,c\n")
+    assert list(read_documents(tmp_path / "a.csv")) == [("3", "c")]
+    assert "2 lines above the header" in caplog.text

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import time
@@ -187,3 +188,12 @@ def test_wrong_flags_are_refused_before_anything_is_written(tmp_path, flag, mess
 def test_workers_do_not_load_jax():
     code = "import sys, input_pipeline.corpus.pipeline; assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_other_text_of_the_same_name_size_and_time_is_not_taken_for_finished(tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [f"甲{prose(1)}"])
+    os.utime(path, (0, 0))
+    build(tmp_path / "out", path)
+    os.utime(write_jsonl(path, [f"乙{prose(1)}"]), (0, 0))
+    with pytest.raises(UserError, match="made with other contents"):
+        build(tmp_path / "out", path)

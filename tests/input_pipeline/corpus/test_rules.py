@@ -179,3 +179,40 @@ def test_words_are_found_in_either_script_and_case_but_not_inside_latin_words():
     finder = WordFinder(["赌博", "槍支", "sex", "AV"])
     assert finder.find("他們賭博，買賣槍支，看av。Sussex") == ["av", "枪支", "赌博"]
     assert finder.find("这里有人赌博，还有枪支。") == ["枪支", "赌博"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "txt"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "序号,敏感词汇\n1,赌博\n2,毒品\n",
+        "词表,,\n序號,類別,違禁詞\n1,违法,赌博\n2,违法,毒品\n",
+        "类别\t敏感词\n违法\t赌博\n违法\t毒品\n",
+        "编号,内容\n1,赌博\n2,毒品\n",
+        "#,敏感词\n#N/A,赌博\n2,毒品\n",
+        "1、赌博\n2、毒品\n",
+        "1.赌博\n2. 毒品\n",
+        "赌博 12\n毒品 3\n",
+    ],
+)
+def test_row_numbers_and_other_columns_are_not_words(tmp_path, content, suffix):
+    (tmp_path / f"words.{suffix}").write_text(content, "utf-8-sig")
+    assert read_words(str(tmp_path / f"words.{suffix}")) == {"赌博", "毒品"}
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [("a.csv", "类别,内容\n违法,赌博\n违法,毒品\n"), ("a.txt", "1,违法,赌博\n2,违法,毒品\n")],
+)
+def test_a_table_whose_column_of_words_is_unclear_is_refused(tmp_path, name, content):
+    (tmp_path / name).write_text(content, "utf-8-sig")
+    with pytest.raises(UserError, match="which column"):
+        read_words(str(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    "name, content", [("a.txt", "110\n赌博,毒品\n"), ("a.json", '["110", "赌博", "\\u6bd2品"]')]
+)
+def test_a_number_may_be_a_word_and_a_list_may_be_json(tmp_path, name, content):
+    (tmp_path / name).write_text(content, "utf-8-sig")
+    assert read_words(str(tmp_path / name)) == {"110", "赌博", "毒品"}
