@@ -1,67 +1,31 @@
 """Checkpoints of the authors' 2021 code: one whole file, or the rank files that they released."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 
 import numpy as np
 from etils import epath
 
-from ascend_bridge.naming import Naming, Weights
+from ascend_bridge.ckpt import open_weights
 from ascend_bridge.ranks import find_rank_files, gather
 from ascend_bridge.strategy import read_strategy
-from ascend_bridge.tensor_files import TensorFile
-from ascend_bridge.tensors import LazyTensor, listed, require_names
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.tensors import LazyTensor, listed, require_names
 
-BEFORE_QUERY = Naming(
-    tables={
-        "word_embedding": "backbone.word_embedding.embedding_table",
-        "position_embedding": "backbone.position_embedding.embedding_table",
-        "query_embedding": "backbone.top_query_embedding.embedding_table",
-    },
-    final_norm="backbone.layernorm",
-    layer="backbone.blocks.{}",
-    query_layer="backbone.top_query_layer",
-    parts={
-        "attention_norm": "layernorm1",
-        "ffn_norm": "layernorm2",
-        "query": "attention.dense1",
-        "key": "attention.dense2",
-        "value": "attention.dense3",
-        "attention_out": "attention.projection",
-        "ffn_up": "output.mapping",
-        "ffn_down": "output.projection",
-    },
-    norm_fields=("gamma", "beta"),
-    stored_out_in=("query", "key", "value"),
-)
-AFTER_QUERY = dataclasses.replace(
-    BEFORE_QUERY,
-    tables={
-        **BEFORE_QUERY.tables,
-        "word_embedding": "embedding_table",
-        "position_embedding": "backbone.pangu_alpha_embedding.position_embedding.embedding_table",
-    },
-    query_layer=None,
-)
-END_ID, PAD_ID = 9, 6
-TABLE_FILES = {name: f"{name.split('.')[1]}.npy" for name in BEFORE_QUERY.tables.values()}
+TABLE_FILES = {  # the release has its embeddings in files of their own
+    f"backbone.{name}.embedding_table": f"{name}.npy"
+    for name in ("word_embedding", "position_embedding", "top_query_embedding")
+}
 OPTIMIZER_PREFIXES = ("adam_m.", "adam_v.", "moment1.", "moment2.", "lamb_m.", "lamb_v.", "accu_grads.")
 
 
-def read_2021(source: epath.Path, strategy: epath.Path | None, num_heads: int | None) -> Weights:
-    """The weights in a `.ckpt` file, or in a folder of rank files. Optimizer state is left behind."""
+def read_weights(source: epath.Path, strategy: epath.Path | None) -> dict[str, LazyTensor]:
+    """Under MindSpore's names, from a `.ckpt` file or a folder of rank files. Optimizer state is left out."""
     if source.is_dir():
-        tensors = _from_ranks(source, strategy)
-    elif strategy is not None:
+        return _from_ranks(source, strategy)
+    if strategy is not None:
         raise UserError(f"--strategy describes rank files, so --source must be their folder, not {source}")
-    else:
-        tensors = _weights_only(TensorFile(source).tensors())
-    after_query = set(AFTER_QUERY.tables.values()) - set(BEFORE_QUERY.tables.values())
-    if after_query & tensors.keys():
-        return AFTER_QUERY.ours(tensors, source, final_norm="after_query", num_heads=num_heads)
-    return BEFORE_QUERY.ours(tensors, source, final_norm="before_query", num_heads=num_heads)
+    return _weights_only(open_weights(source).tensors())
 
 
 def _from_ranks(folder: epath.Path, strategy_path: epath.Path | None) -> dict[str, LazyTensor]:

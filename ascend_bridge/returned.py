@@ -10,8 +10,8 @@ from ascend_bridge.ranks import gather
 from ascend_bridge.runner import folder
 from ascend_bridge.runner.errors import RunnerError
 from ascend_bridge.runner.plan import RunPlan
-from ascend_bridge.tensors import LazyTensor, require_shapes
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.tensors import LazyTensor, require_shapes
 
 
 @dataclass(frozen=True)

@@ -20,20 +20,19 @@ def wide_config(layers: int) -> pangu_jax.Config:
 def inputs(folder: str, text: str, scale: str) -> None:
     import numpy as np
 
-    from ascend_bridge.released import BEFORE_QUERY
-    from ascend_bridge.runner.shape import ModelShape
-    from ascend_bridge.tensor_files import write_safetensors
     from benchmarks.commands import write_inputs
-    from pangu_jax.ports.models import weights_of
+    from input_pipeline.io.tensor_file import write_safetensors
+    from pangu_jax.model.weights import stored_shapes
+    from pangu_jax.ports.mindspore import BEFORE_QUERY
     from pangu_jax.storage.model_folder import open_model, write_model
 
     place, model = Path(folder), wide_config(2 * int(scale)).model
     place.mkdir()
     write_inputs(place, text, int(scale))
-    random, shapes = np.random.default_rng(0), ModelShape.of(model).parameters()
+    random, shapes = np.random.default_rng(0), stored_shapes(model)
     weights = ((name, random.random(shape, np.float32)) for name, shape in shapes.items())
     write_model(place / "model", model, weights, tokenizer=None, end_id=2, pad_id=1)
-    named_in_2021 = BEFORE_QUERY.theirs(weights_of(open_model(place / "model")))
+    named_in_2021 = BEFORE_QUERY.exported(open_model(place / "model"))
     write_safetensors(place / "2021.safetensors", named_in_2021, {})
 
 

@@ -22,11 +22,12 @@ from etils import epath
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT))
 
-from ascend_bridge.released import BEFORE_QUERY, TABLE_FILES  # noqa: E402
+from ascend_bridge.ckpt import open_weights  # noqa: E402
+from ascend_bridge.released import TABLE_FILES  # noqa: E402
 from ascend_bridge.runner.layout import Layout  # noqa: E402
 from ascend_bridge.runner.shape import ModelShape  # noqa: E402
 from ascend_bridge.strategy import read_strategy, stage_file  # noqa: E402
-from ascend_bridge.tensor_files import TensorFile  # noqa: E402
+from pangu_jax.ports.mindspore import BEFORE_QUERY  # noqa: E402
 from pangu_jax.storage.model_folder import open_model  # noqa: E402
 from tests.ports.checkpoints import ckpt_bytes  # noqa: E402
 
@@ -90,8 +91,8 @@ class Release:
         (whole := self.scratch / "whole.ckpt").write_bytes(ckpt_bytes({n: self.tensor(n) for n in names}))
         measure(MINDSPORE, "-c", CUT, whole, self.released_strategy, self.scratch, *CHECKED_RANKS)
         for rank in CHECKED_RANKS:
-            theirs = TensorFile(epath.Path(self.scratch / f"cut_{rank}.ckpt"))
-            ours = TensorFile(epath.Path(self.ranks / f"filerted_{rank}.ckpt"))
+            theirs = open_weights(epath.Path(self.scratch / f"cut_{rank}.ckpt"))
+            ours = open_weights(epath.Path(self.ranks / f"filerted_{rank}.ckpt"))
             assert all(np.array_equal(ours.read(name), theirs.read(name)) for name in names), rank
 
     def ours(self) -> dict[str, float]:
@@ -118,7 +119,7 @@ class Release:
         )
 
     def check_mindspores(self) -> None:
-        gathered = TensorFile(epath.Path(self.scratch / "theirs/rank_0/whole0.ckpt"))
+        gathered = open_weights(epath.Path(self.scratch / "theirs/rank_0/whole0.ckpt"))
         assert all(np.array_equal(gathered.read(n), self.tensor(n)) for n in self.shapes.keys() - TABLE_FILES)
 
 

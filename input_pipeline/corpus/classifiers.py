@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numba
 import numpy as np
-import safetensors
 import safetensors.numpy
 from xxhash import xxh3_64_intdigest
 
 from input_pipeline.corpus.characters import IS_SPACE, code_points
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path
+from input_pipeline.io.tensor_file import TensorFile
 
 FILE_NAME = "classifiers.safetensors"
 FORMAT = 1
@@ -76,11 +76,10 @@ def load(folder: str) -> dict[str, Classifier]:
     path = as_path(folder) / FILE_NAME
     if not path.exists():
         raise UserError(f"{folder}: there is no {FILE_NAME}; give the folder that `train-filters` wrote")
-    try:
-        tensors = safetensors.numpy.load(path.read_bytes())
-        version = tensors["format"][0]
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise UserError(f"{path}: damaged ({error})") from None
+    tensors = {name: x.read() for name, x in TensorFile(path).tensors().items()}
+    if "format" not in tensors:
+        raise UserError(f"{path}: damaged, or not written by `train-filters`")
+    version = tensors["format"][0]
     if version > FORMAT:
         raise UserError(f"{path}: format {version} is newer than this program; upgrade pangu-jax")
     return {

@@ -55,12 +55,16 @@ def stored_names(path: tuple[Any, ...], num_layers: int) -> list[str]:
     return [f"layers.{index}.{name}" for index in range(num_layers)] if group == "layers" else [name]
 
 
-def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+def stored_specs(config: ModelConfig) -> dict[str, WeightSpec]:
     return {
-        name: spec.shape[1:] if spec.stacked else spec.shape
+        name: WeightSpec(spec.shape[spec.stacked :], spec.axes[spec.stacked :])
         for path, spec in jax.tree.leaves_with_path(weight_specs(config))
         for name in stored_names(path, config.num_layers)
     }
+
+
+def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    return {name: spec.shape for name, spec in stored_specs(config).items()}
 
 
 def flax_variables(tensors: Mapping[str, Any]) -> dict[str, Any]:

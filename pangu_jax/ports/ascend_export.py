@@ -14,11 +14,11 @@ from ascend_bridge import export, limits
 from ascend_bridge.runner import folder
 from ascend_bridge.runner.plan import MuonRecipe, Parallel, Recipe, RunPlan
 from ascend_bridge.runner.shape import ModelShape
-from ascend_bridge.tensors import LazyTensor
 from input_pipeline.dataset import rows, synthetic
 from input_pipeline.dataset.training_data import TrainingData
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.output import require_unused, whole_folder
+from input_pipeline.io.tensors import LazyTensor
 from pangu_jax.config import MUON_ROUNDS, Config
 from pangu_jax.config.files import checked
 from pangu_jax.config.overrides import flatten
@@ -26,7 +26,7 @@ from pangu_jax.model.network import INIT_STD
 from pangu_jax.planning import plan_for_hardware
 from pangu_jax.ports.ascend_check import add_self_check
 from pangu_jax.ports.ascend_import import GROUPS, RECORD
-from pangu_jax.ports.models import lazy, weights_of
+from pangu_jax.ports.models import require_representable, weights_of
 from pangu_jax.storage.checkpoints import Checkpoint
 from pangu_jax.storage.model_folder import open_model, split_step
 from pangu_jax.storage.run_folder import RunFolder
@@ -115,13 +115,15 @@ def _origin(
     resolved = resolve(
         checked(config or Config(), {**overrides, **({"train.init_from": model} if model else {})})
     )
-    tensors = weights_of(resolved.initial).tensors if resolved.initial else {}
+    tensors = weights_of(resolved.initial) if resolved.initial else {}
     return Origin(resolved, {name: x.as_float32() for name, x in tensors.items()})
 
 
 def _run_in_progress(run: RunFolder, checkpoint: Checkpoint, resolved: Resolved) -> Origin:
     tensors = {
-        kind + name: lazy(x) for group, kind in GROUPS.items() for name, x in checkpoint.group(group).items()
+        kind + name: LazyTensor.of(x)
+        for group, kind in GROUPS.items()
+        for name, x in checkpoint.group(group).items()
     }
     progress = folder.Progress(
         step=checkpoint.step,
@@ -145,6 +147,7 @@ def _refuse_custom_optimizer(config: Config) -> None:
 
 
 def _run_plan(config: Config, hardware: str, chips: int | None) -> RunPlan:
+    require_representable(config.model, "the Ascend runner", ModelShape.of(config.model).parameters())
     _refuse_custom_optimizer(config)
     if config.tune.method:
         raise UserError("the Ascend runner only pre-trains; leave tune.method unset")

@@ -10,17 +10,19 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from ascend_bridge.naming import Naming
-from ascend_bridge.tensor_files import TensorFile, write_safetensors
-from ascend_bridge.tensors import LazyTensor
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.output import whole_folder
+from input_pipeline.io.tensor_file import TensorFile, write_safetensors
+from input_pipeline.io.tensors import LazyTensor
 from input_pipeline.tokenizer.tokenizer import FILE_NAME
+from pangu_jax.kernels.xla.norm import NORM_EPSILON
 from pangu_jax.ports import torch_files
-from pangu_jax.ports.models import DROPOUTS, Imported, read_settings, weights_of, write_settings
+from pangu_jax.ports.models import read_settings, with_settings, write_settings
+from pangu_jax.ports.naming import Naming
 from pangu_jax.storage.model_folder import StoredModel
 
 NAMING = Naming(
+    port="the Hugging Face format",
     tables={
         "word_embedding": "transformer.wte.weight",
         "position_embedding": "transformer.wpe.weight",
@@ -42,7 +44,6 @@ NAMING = Naming(
 TIED_HEAD = "lm_head.weight"
 MASK_BUFFERS = (".attn.bias", ".attn.masked_bias")
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
-NORM_EPSILON = 1e-5
 CODE = Path(__file__).with_name("transformers_code")
 FILE_BYTES = 5 * 10**9
 
@@ -51,7 +52,7 @@ logger = logging.getLogger(__name__)
 
 def export_hf(model: StoredModel, out: epath.Path) -> None:
     """Needs neither PyTorch nor Transformers."""
-    tensors = NAMING.theirs(weights_of(model))
+    tensors = NAMING.exported(model)
     special_ids = {"eos_token_id": model.end_id, "pad_token_id": model.pad_id}
     with whole_folder(out, "config.json") as folder:
         _write_weights(folder, tensors)
@@ -66,7 +67,7 @@ def export_hf(model: StoredModel, out: epath.Path) -> None:
             write_settings(folder / "tokenizer_config.json", _tokenizer_config_of(model))
 
 
-def read_hf(folder: epath.Path, num_heads: int | None) -> Imported:
+def read_hf(folder: epath.Path, num_heads: int | None) -> StoredModel:
     """Our own export, or a checkpoint of the public port. No code in the folder is run."""
     if not (folder / "config.json").exists():
         if (folder / "adapter_config.json").exists():
@@ -81,19 +82,18 @@ def read_hf(folder: epath.Path, num_heads: int | None) -> Imported:
         table = tensors.setdefault(NAMING.tables["word_embedding"], head)
         if not np.array_equal(head.read(), table.read()):
             raise UserError(f"in {folder}, {TIED_HEAD} is not the word embedding; PanGu-α ties the two")
-    weights = NAMING.ours(
+    model = NAMING.imported(
         tensors,
         folder,
         final_norm=config.get("final_norm", "before_query"),
         num_heads=num_heads,
         stored_heads=config.get("num_attention_heads", config.get("num_heads")),
     )
-    layers = config.get("num_hidden_layers", config.get("num_layers", weights.shape.num_layers))
-    if layers != weights.shape.num_layers:
-        raise UserError(f"{folder} holds {weights.shape.num_layers} layers, but config.json says {layers}")
+    layers = config.get("num_hidden_layers", config.get("num_layers", model.config.num_layers))
+    if layers != model.config.num_layers:
+        raise UserError(f"{folder} holds {model.config.num_layers} layers, but config.json says {layers}")
     _check_function(config, folder)
-    dropouts = {name: config[name] for name in DROPOUTS if name in config}
-    return Imported(weights, config.get("eos_token_id"), config.get("pad_token_id"), dropouts)
+    return with_settings(model, config, config.get("eos_token_id"), config.get("pad_token_id"))
 
 
 def _config_of(model: StoredModel) -> dict[str, Any]:
@@ -114,6 +114,7 @@ def _config_of(model: StoredModel) -> dict[str, Any]:
         "max_position_embeddings": config.seq_len,
         "vocab_size": config.vocab_size,
         "final_norm": config.final_norm,
+        "layer_norm_epsilon": NORM_EPSILON,
         "dropout": config.dropout,
         "attention_dropout": config.attention_dropout,
     }

@@ -4,7 +4,6 @@ import re
 
 from etils import epath
 
-from ascend_bridge.released import END_ID, PAD_ID, read_2021
 from ascend_bridge.runner.folder import PLAN
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path, exists
@@ -12,7 +11,8 @@ from input_pipeline.readers.decoding import PathLike
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.ports.huggingface import read_hf
 from pangu_jax.ports.megatron import read_megatron
-from pangu_jax.ports.models import Imported, tokenizer_beside, write_imported
+from pangu_jax.ports.mindspore import END_ID, PAD_ID, read_mindspore
+from pangu_jax.ports.models import tokenizer_beside, with_settings, write_imported
 from pangu_jax.storage.model_folder import split_step
 
 
@@ -46,8 +46,8 @@ def import_weights(
     elif framework == "megatron":
         model = read_megatron(source, num_heads, tokenizer)
     else:
-        weights = read_2021(source, as_path(strategy) if strategy else None, num_heads)
-        model = Imported(weights) if tokenizer else Imported(weights, END_ID, PAD_ID)
+        model = read_mindspore(source, as_path(strategy) if strategy else None, num_heads)
+        model = model if tokenizer else with_settings(model, {}, END_ID, PAD_ID)
     config = write_imported(model, as_path(out), tokenizer)
     return (
         f"{out}: {config.num_layers} layers of width {config.hidden_size}, {config.num_heads} heads, "

@@ -12,19 +12,22 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
-from ascend_bridge.naming import PUBLISHED_HEADS, Naming, Weights
-from ascend_bridge.runner.shape import ONTO_RESIDUAL
-from ascend_bridge.tensors import LazyTensor, listed, require_shapes
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.extras import require_extra
 from input_pipeline.io.output import whole_folder
+from input_pipeline.io.tensors import LazyTensor, listed, require_shapes
 from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
+from pangu_jax.config import ModelConfig
+from pangu_jax.model.weights import stored_specs
 from pangu_jax.ports import torch_files
-from pangu_jax.ports.models import DROPOUTS, Imported, read_settings, weights_of, write_settings
+from pangu_jax.ports.models import read_settings, with_settings, write_settings
+from pangu_jax.ports.naming import PUBLISHED_HEADS, Naming
 from pangu_jax.storage.model_folder import StoredModel
 from partitioning.plan import divisors
+from partitioning.rules import AXIS_RULES, TENSOR
 
 NAMING = Naming(
+    port="Megatron's layout",
     tables={
         "word_embedding": "embedding.word_embeddings.weight",
         "position_embedding": "embedding.position_embeddings.weight",
@@ -62,7 +65,7 @@ def export_megatron(model: StoredModel, out: epath.Path, tensor: int) -> None:
             f"parallel.tensor={tensor} must divide model.num_heads={config.num_heads} and "
             f"model.ffn_size={config.ffn_size}; choose one of {options}"
         )
-    tensors = NAMING.theirs(weights_of(model))
+    tensors = NAMING.exported(model)
     axes = _split_axes(config.num_layers)
     with whole_folder(out, TRACKER) as folder:
         _write_ranks(tensors, axes, [folder / "release" / f"mp_rank_{r:02d}" for r in range(tensor)])
@@ -73,7 +76,7 @@ def export_megatron(model: StoredModel, out: epath.Path, tensor: int) -> None:
         (folder / TRACKER).write_text("release")
 
 
-def read_megatron(source: epath.Path, num_heads: int | None, tokenizer: Tokenizer | None) -> Imported:
+def read_megatron(source: epath.Path, num_heads: int | None, tokenizer: Tokenizer | None) -> StoredModel:
     """From the checkpoint folder, one iteration's folder, or the file of a model that is not split."""
     files = _rank_files(source)
     contents = [torch_files.load(file) for file in files]
@@ -91,31 +94,29 @@ def read_megatron(source: epath.Path, num_heads: int | None, tokenizer: Tokenize
         name: _joined(name, [rank[name] for rank in ranks], axes.get(name), files) for name in ranks[0]
     }
     stored_heads = settings.get("num_heads") or flags.get("num_attention_heads")
-    weights = NAMING.ours(
+    model = NAMING.imported(
         tensors, source, final_norm="before_query", num_heads=num_heads, stored_heads=stored_heads
     )
-    is_published = (weights.shape.num_layers, weights.shape.hidden_size) in PUBLISHED_HEADS
-    presumed = RELEASED_VOCAB_SIZE if is_published else weights.shape.vocab_size
+    is_published = (model.config.num_layers, model.config.hidden_size) in PUBLISHED_HEADS
+    presumed = RELEASED_VOCAB_SIZE if is_published else model.config.vocab_size
     vocab_size = settings.get("vocab_size") or (tokenizer.vocab_size if tokenizer else presumed)
     if type(vocab_size) is not int or vocab_size < 1:
         raise UserError(
             f"{source}: {SETTINGS} has vocab_size={vocab_size!r}, which is not a number of tokens"
         )
-    dropouts = {name: settings[name] for name in DROPOUTS if name in settings}
-    weights = _without_padding(weights, vocab_size, len(files))
-    return Imported(weights, settings.get("end_id"), settings.get("pad_id"), dropouts)
+    model = _without_padding(model, vocab_size, len(files))
+    return with_settings(model, settings, settings.get("end_id"), settings.get("pad_id"))
 
 
 def _split_axes(num_layers: int) -> dict[str, int]:
-    """By Megatron's name; its weights are [out, in]. Every other tensor is whole on each rank."""
-    axes = {NAMING.tables["word_embedding"]: 0}
-    for ours, theirs in NAMING.names(num_layers).items():
-        if ours.startswith("layers.") and "norm" not in ours:
-            if ours.split(".")[2] not in ONTO_RESIDUAL:
-                axes[theirs] = 0
-            elif ours.endswith(".kernel"):
-                axes[theirs] = 1
-    return axes
+    """By Megatron's name, the axis that tensor parallelism splits. Other tensors are whole on each rank."""
+    names = NAMING.names(num_layers)
+    return {
+        names[ours]: index
+        for ours, spec in stored_specs(ModelConfig(num_layers=num_layers)).items()
+        for index, axis in enumerate(spec.axes[::-1] if NAMING.is_transposed(ours) else spec.axes)
+        if AXIS_RULES[axis] == TENSOR and ours in names
+    }
 
 
 def _write_ranks(tensors: Mapping[str, LazyTensor], axes: Mapping[str, int], folders: Sequence[Path]) -> None:
@@ -193,10 +194,11 @@ def _joined(
     return first
 
 
-def _without_padding(weights: Weights, vocab_size: int, ranks: int) -> Weights:
+def _without_padding(model: StoredModel, vocab_size: int, ranks: int) -> StoredModel:
     """Megatron rounds the word table up, by default to 128 rows a rank."""
-    if not 0 < weights.shape.vocab_size - vocab_size < MAX_PADDING_A_RANK * ranks:
-        return weights
-    table = weights.tensors["word_embedding"].first_rows(vocab_size)
-    shape = dataclasses.replace(weights.shape, vocab_size=vocab_size)
-    return Weights(shape, {**weights.tensors, "word_embedding": table})
+    if not 0 < model.config.vocab_size - vocab_size < MAX_PADDING_A_RANK * ranks:
+        return model
+    weights = {**model.weights, "word_embedding": model.weights["word_embedding"].first_rows(vocab_size)}
+    return dataclasses.replace(
+        model, config=dataclasses.replace(model.config, vocab_size=vocab_size), weights=weights
+    )

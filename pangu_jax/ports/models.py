@@ -1,49 +1,54 @@
-"""Between our model folders and the plain, lazily read weights that the converters work on."""
+"""What all ports share: the check of what a format can represent, and the writing of an imported model."""
 
 import dataclasses
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from etils import epath
 from tqdm import tqdm
 
-from ascend_bridge.naming import Weights
-from ascend_bridge.runner.shape import ModelShape
-from ascend_bridge.tensors import LazyTensor
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.tensors import LazyTensor, listed
 from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
 from pangu_jax.config import ModelConfig
 from pangu_jax.config.overrides import override
+from pangu_jax.model.weights import stored_shapes
 from pangu_jax.storage.model_folder import StoredModel, write_model
 
 DROPOUTS: tuple[str, ...] = ("dropout", "attention_dropout")
+SIZES = ("num_layers", "hidden_size", "ffn_size", "num_heads", "seq_len", "vocab_size")
+PORTED_FIELDS = (*SIZES, *DROPOUTS, "final_norm")  # those that every port obeys or refuses
 
 
-@dataclass(frozen=True)
-class Imported:
-    """Weights, and whatever else their source says about them."""
+def require_representable(config: ModelConfig, port: str, weight_names: Collection[str]) -> None:
+    """A port has its own copy of the network, which a change to ours does not reach.
 
-    weights: Weights
-    end_id: int | None = None
-    pad_id: int | None = None
-    dropouts: Mapping[str, float] = field(default_factory=dict)  # by config field
+    `weight_names` are our names for the weights that it holds. A field that no port knows must be at its
+    default, and off if it is a switch.
+    """
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if field.name not in PORTED_FIELDS and (value != field.default or value is True):
+            raise UserError(f"{port} cannot represent model.{field.name}={value}: it has no such setting")
+    ours = stored_shapes(config)
+    if extra := [name for name in ours if name not in weight_names]:
+        raise UserError(f"{port} cannot represent this model: it has no place for the weight {listed(extra)}")
+    if missing := [name for name in weight_names if name not in ours]:
+        raise UserError(f"{port} cannot represent this model, which lacks the weight {listed(missing)}")
 
 
-def lazy(stored: Any) -> LazyTensor:
-    return LazyTensor(tuple(stored.shape), np.dtype(stored.dtype), partial(np.asarray, stored))
-
-
-def weights_of(model: StoredModel) -> Weights:
+def weights_of(model: StoredModel) -> dict[str, LazyTensor]:
     if model.quantization is not None:
         raise UserError("a quantised model cannot be exported; export the model that it was compressed from")
-    return Weights(
-        ModelShape.of(model.config), {name: lazy(stored) for name, stored in model.weights.items()}
-    )
+    return {name: LazyTensor.of(stored) for name, stored in model.weights.items()}
+
+
+def with_settings(model: StoredModel, settings: Mapping[str, Any], end_id: Any, pad_id: Any) -> StoredModel:
+    """Adds to imported weights what else their source says."""
+    config = override(model.config, {name: settings[name] for name in DROPOUTS if name in settings}, "model.")
+    return dataclasses.replace(model, config=config, end_id=end_id, pad_id=pad_id)
 
 
 def tokenizer_beside(source: epath.Path) -> Tokenizer | None:
@@ -52,8 +57,8 @@ def tokenizer_beside(source: epath.Path) -> Tokenizer | None:
     return next((Tokenizer.load(file) for file in files if file.exists()), None)
 
 
-def write_imported(model: Imported, out: epath.Path, tokenizer: Tokenizer | None) -> ModelConfig:
-    config = override(ModelConfig(), {**dataclasses.asdict(model.weights.shape), **model.dropouts}, "model.")
+def write_imported(model: StoredModel, out: epath.Path, tokenizer: Tokenizer | None) -> ModelConfig:
+    config = model.config
     if tokenizer and tokenizer.vocab_size != config.vocab_size:
         raise UserError(
             f"the tokenizer has {tokenizer.vocab_size:,} tokens, but the word embedding has "
@@ -66,9 +71,8 @@ def write_imported(model: Imported, out: epath.Path, tokenizer: Tokenizer | None
     for name, token in {"end": end_id, "padding": pad_id}.items():
         if token is not None and (type(token) is not int or token not in range(config.vocab_size)):
             raise UserError(f"the source's {name} token, {token!r}, is not one id of its vocabulary")
-    tensors = tqdm(model.weights.tensors.items(), "importing", unit=" tensors", disable=None, leave=False)
-    arrays = ((name, tensor.read()) for name, tensor in tensors)
-    write_model(out, config, arrays, tokenizer=tokenizer, end_id=end_id, pad_id=pad_id)
+    tensors = tqdm(model.weights.items(), "importing", unit=" tensors", disable=None, leave=False)
+    write_model(out, config, tensors, tokenizer=tokenizer, end_id=end_id, pad_id=pad_id)
     return config
 
 

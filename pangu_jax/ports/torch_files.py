@@ -12,10 +12,10 @@ import ml_dtypes
 import numpy as np
 from etils import epath
 
-from ascend_bridge.tensors import LazyTensor
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.extras import require_extra
 from input_pipeline.io.files import is_remote
+from input_pipeline.io.tensors import LazyTensor
 
 LOSS_SCALERS = [f"megatron.fp16.loss_scaler.{name}" for name in ("DynamicLossScaler", "LossScaler")]
 

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from ascend_bridge.runner.shape import ModelShape
-from ascend_bridge.tensor_files import SafetensorsWriter
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path, exists
 from input_pipeline.io.output import send_ahead, whole_folder
+from input_pipeline.io.tensor_file import TensorFile, write_safetensors
+from input_pipeline.io.tensors import require_shapes
 from input_pipeline.readers.decoding import PathLike
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import ModelConfig
 from pangu_jax.config.overrides import flatten, override
+from pangu_jax.model.weights import stored_shapes
 from pangu_jax.quantization.codes import join_scales
 from pangu_jax.storage.manifest import SPECIAL_IDS, read_manifest, write_manifest
 from pangu_jax.storage.run_folder import RunFolder
-from pangu_jax.storage.safetensors_file import read_tensors
 
 MANIFEST = "model.json"
 FILE_BYTES = 256 * 2**20
@@ -59,7 +59,7 @@ def open_model(location: PathLike) -> StoredModel:
             )
         weights = run_folder.checkpoints.open(step).group("weights")
         model = StoredModel(record.config.model, record.tokenizer, record.end_id, record.pad_id, weights)
-    check_shapes(model.config, {name: x.shape for name, x in model.weights.items()}, str(location))
+    require_shapes(model.weights, stored_shapes(model.config), location)
     return model
 
 
@@ -75,32 +75,19 @@ def write_model(
 ) -> None:
     """Takes the tensors one at a time, and leaves nothing behind if it fails."""
     files: list[str] = []
-    shapes: dict[str, tuple[int, ...]] = {}
+    written: dict[str, Any] = {}
     with whole_folder(as_path(out), MANIFEST) as draft:
         for tensors in _in_files(weights):
             files.append(f"weights-{len(files):05d}.safetensors")
-            writer = SafetensorsWriter(
-                draft / files[-1], {n: (x.shape, x.dtype) for n, x in tensors.items()}, {}
-            )
-            for name in tensors:
-                writer.append(name, tensors[name])
+            write_safetensors(draft / files[-1], tensors, {})
+            written |= TensorFile(epath.Path(draft, files[-1])).entries
             send_ahead(draft)
-            shapes |= {name: x.shape for name, x in tensors.items()}
         if quantization is None:
-            check_shapes(config, shapes, "the source")
+            if missing := [name for name in stored_shapes(config) if name not in written]:
+                raise UserError(f"the source lacks the tensor {missing[0]}")
+            require_shapes(written, stored_shapes(config), "the source")
         fields = {"model": flatten(config), "end_id": end_id, "pad_id": pad_id, "quantization": quantization}
         write_manifest(epath.Path(draft, MANIFEST), fields | {"files": files}, tokenizer)
-
-
-def check_shapes(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]], source: str) -> None:
-    expected = ModelShape.of(config).parameters()  # which, unlike the network, needs no JAX
-    for name in expected | dict(shapes):
-        if name not in shapes:
-            raise UserError(f"{source} lacks the tensor {name}")
-        if name not in expected:
-            raise UserError(f"{source} holds a tensor that the model does not have: {name}")
-        if tuple(shapes[name]) != expected[name]:
-            raise UserError(f"in {source}, {name} has shape {tuple(shapes[name])}, not {expected[name]}")
 
 
 def _run_at(folder: epath.Path) -> RunFolder:
@@ -115,8 +102,8 @@ def _open_folder(folder: epath.Path) -> StoredModel:
     fields, tokenizer = read_manifest(
         folder / MANIFEST, model=dict, files=list, quantization=dict | None, **SPECIAL_IDS
     )
-    tensors = {name: x for file in fields["files"] for name, x in read_tensors(folder / str(file)).items()}
-    weights = join_scales(tensors)
+    files = [TensorFile(folder / str(name)) for name in fields["files"]]
+    weights = join_scales({name: x for file in files for name, x in file.tensors().items()})
     config = override(ModelConfig(), fields["model"], "model.")
     return StoredModel(config, tokenizer, fields["end_id"], fields["pad_id"], weights, fields["quantization"])
 

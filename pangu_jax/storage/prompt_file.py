@@ -9,13 +9,13 @@ from etils import epath
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import exists, identity
 from input_pipeline.io.output import write_whole
+from input_pipeline.io.tensor_file import TensorFile
 from input_pipeline.readers.decoding import PathLike
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.storage.base_model import find_base, fingerprint
 from pangu_jax.storage.manifest import FORMAT_VERSION
 from pangu_jax.storage.model_folder import StoredModel, open_model, split_step
 from pangu_jax.storage.run_folder import Base, RunFolder
-from pangu_jax.storage.safetensors_file import read_metadata, read_tensors
 
 
 class LearnedPrompt(NamedTuple):
@@ -65,14 +65,15 @@ def _read_if_prompt(location: PathLike) -> LearnedPrompt | None:
 
 
 def _read_file(path: epath.Path) -> LearnedPrompt:
-    tensors, metadata = read_tensors(path), read_metadata(path)
+    file = TensorFile(path)
+    metadata = file.metadata
     try:
         if int(metadata["format_version"]) > FORMAT_VERSION:
             raise UserError(f"{path} has format version {metadata['format_version']}; upgrade pangu-jax")
         base = Base(*(metadata[name] for name in Base._fields))
         copies = [str(run.base)] if (run := RunFolder(path.parent)).exists() else []
         copies += [metadata["copy"]] if "copy" in metadata else []
-        return LearnedPrompt(np.asarray(tensors[VECTORS]), base, tuple(copies))
+        return LearnedPrompt(file.read(VECTORS), base, tuple(copies))
     except (KeyError, ValueError, TypeError):
         raise UserError(f"{path} holds no prompt vectors, or is damaged") from None
 

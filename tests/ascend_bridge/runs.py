@@ -6,8 +6,8 @@ import numpy as np
 
 from ascend_bridge.runner.plan import Parallel, Recipe, RunPlan
 from ascend_bridge.runner.shape import ModelShape
-from ascend_bridge.tensors import LazyTensor
 from input_pipeline.io.files import as_path
+from input_pipeline.io.tensors import LazyTensor
 from pangu_jax.ports.ascend_export import export_ascend
 from tests.models import SMALL
 

@@ -7,11 +7,11 @@ import pytest
 from etils import epath
 
 from ascend_bridge import export
+from ascend_bridge.ckpt import open_weights
 from ascend_bridge.ranks import gather
 from ascend_bridge.runner.folder import Progress
 from ascend_bridge.runner.layout import Layout
 from ascend_bridge.strategy import read_strategy
-from ascend_bridge.tensor_files import TensorFile
 from input_pipeline.io.errors import UserError
 from tests.ascend_bridge import environment
 from tests.ascend_bridge.runs import assert_identical, in_memory, plan_of, random_state
@@ -64,19 +64,19 @@ def test_we_read_each_form_of_file_as_mindspore_does(shared, tmp_path):
     released = shared / "released/pangu_alpha_13B_cktp_strategy.ckpt"
     environment.script("save_checkpoints.py", released, cwd=tmp_path)
     for form in ("plain", "checksum", "sliced"):
-        file = TensorFile(epath.Path(tmp_path / f"{form}.ckpt"))
+        file = open_weights(epath.Path(tmp_path / f"{form}.ckpt"))
         for name, dtype in {"single": "float32", "half": "float16", "brain": "bfloat16"}.items():
             assert file.read(name).dtype.name == dtype and (len(file.entries[name].spans) > 1) == (
                 form == "sliced"
             )
             assert np.array_equal(file.read(name), np.arange(3000).reshape(3, 1000) % 128)
-    assert TensorFile(epath.Path(tmp_path / "plain.ckpt")).read("step") == 7
+    assert open_weights(epath.Path(tmp_path / "plain.ckpt")).read("step") == 7
 
     damaged = bytearray((tmp_path / "checksum.ckpt").read_bytes())
     damaged[500] ^= 1
     (tmp_path / "checksum.ckpt").write_bytes(damaged)
     with pytest.raises(UserError, match="checksum differs"):
-        TensorFile(epath.Path(tmp_path / "checksum.ckpt"))
+        open_weights(epath.Path(tmp_path / "checksum.ckpt"))
 
     theirs = json.loads((tmp_path / "layouts.json").read_text())
     assert {name: x.layout for name, x in read_strategy(epath.Path(released)).items()} == {

@@ -3,16 +3,11 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
-
-from ascend_bridge.naming import Weights
-from ascend_bridge.released import BEFORE_QUERY
 from ascend_bridge.runner.layout import WHOLE, Layout
-from ascend_bridge.runner.shape import ModelShape
 from ascend_bridge.strategy import stage_file
 from pangu_jax.config.files import shipped_configs
+from pangu_jax.ports.mindspore import BEFORE_QUERY
 from pangu_jax.storage.model_folder import open_model
-from tests.ascend_bridge.runs import in_memory
 from tests.commands import here
 from tests.evaluation.made_up import as_json, write, write_added_tasks, write_tasks
 from tests.input_pipeline.corpus.made_up import page, prose
@@ -79,10 +74,7 @@ def write_readers_files():
 
 def _write_released_weights(model):
     """As one file, and as the rank files of a mesh of one chip."""
-    weights = Weights(
-        ModelShape.of(model.config), in_memory({k: np.asarray(x) for k, x in model.weights.items()})
-    )
-    tensors = {name: tensor.read() for name, tensor in BEFORE_QUERY.theirs(weights).items()}
+    tensors = {name: tensor.read() for name, tensor in BEFORE_QUERY.exported(model).items()}
     Path("pangu_alpha_2.6B").mkdir()
     for name in ("model.ckpt", "pangu_alpha_2.6B/filerted_0.ckpt"):
         Path(name).write_bytes(ckpt_bytes(tensors))

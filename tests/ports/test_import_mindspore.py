@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 from etils import epath
 
-from ascend_bridge.naming import Weights
-from ascend_bridge.released import BEFORE_QUERY, TABLE_FILES
-from ascend_bridge.runner.shape import ModelShape
+from ascend_bridge.released import TABLE_FILES
 from ascend_bridge.strategy import read_strategy
-from ascend_bridge.tensors import LazyTensor
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.tensors import LazyTensor
+from pangu_jax.config import ModelConfig
+from pangu_jax.model.weights import stored_shapes
 from pangu_jax.ports.importing import import_weights
-from pangu_jax.storage.model_folder import open_model
+from pangu_jax.ports.mindspore import BEFORE_QUERY
+from pangu_jax.storage.model_folder import StoredModel, open_model
 from tests import commands
 from tests.ascend_bridge.runs import assert_identical
 from tests.ports.checkpoints import ckpt_bytes, jax_logits
@@ -98,7 +99,7 @@ def test_the_command_refuses_cleanly(shared, tmp_path):
 
 @pytest.mark.parametrize(("layers", "width", "heads"), [(32, 2560, 32), (40, 5120, 40), (64, 16384, 128)])
 def test_a_published_shape_gives_its_head_count_and_refuses_another(layers, width, heads):
-    shape = ModelShape(
+    shape = ModelConfig(
         num_layers=layers,
         hidden_size=width,
         ffn_size=4 * width,
@@ -107,12 +108,14 @@ def test_a_published_shape_gives_its_head_count_and_refuses_another(layers, widt
         vocab_size=40_000,
         final_norm="before_query",
     )
-    unread = {name: LazyTensor(size, np.dtype("f4"), None) for name, size in shape.parameters().items()}
-    tensors = BEFORE_QUERY.theirs(Weights(shape, unread))
+    unread = {name: LazyTensor(size, np.dtype("f4"), None) for name, size in stored_shapes(shape).items()}
+    tensors = BEFORE_QUERY.exported(StoredModel(shape, None, None, None, unread))
     for flag in (None, heads):
-        assert BEFORE_QUERY.ours(tensors, "file", final_norm="before_query", num_heads=flag).shape == shape
+        assert (
+            BEFORE_QUERY.imported(tensors, "file", final_norm="before_query", num_heads=flag).config == shape
+        )
     with pytest.raises(UserError, match=f"--num_heads=64 is wrong.* has {heads} heads"):
-        BEFORE_QUERY.ours(tensors, "file", final_norm="before_query", num_heads=64)
+        BEFORE_QUERY.imported(tensors, "file", final_norm="before_query", num_heads=64)
 
 
 @pytest.fixture

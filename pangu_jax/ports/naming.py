@@ -1,34 +1,31 @@
-"""Another framework's names for our parameters. One table drives both import and export."""
+"""Another framework's names for our weights. One table drives both import and export."""
 
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ascend_bridge.runner.shape import LINEARS, NORMS, ModelShape
-from ascend_bridge.tensors import LazyTensor, require_names, require_shapes
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.tensors import LazyTensor, require_names, require_shapes
+from pangu_jax.config import ModelConfig
+from pangu_jax.config.overrides import override
+from pangu_jax.model.weights import stored_shapes
+from pangu_jax.ports.models import require_representable, weights_of
+from pangu_jax.storage.model_folder import StoredModel
 
 PUBLISHED_HEADS = {(32, 2560): 32, (40, 5120): 40, (64, 16384): 128}  # by layers and hidden size
 FLOATS = ("float32", "float16", "bfloat16")
 
 
-@dataclass(frozen=True)
-class Weights:
-    """A model under our names."""
-
-    shape: ModelShape
-    tensors: Mapping[str, LazyTensor]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Naming:
+    port: str  # for messages
     tables: Mapping[str, str]
     final_norm: str
     layer: str  # a layer's prefix, with {} for its index
     query_layer: str | None = None  # where the Query layer is not numbered with the others
     parts: Mapping[str, str]  # of a layer
     norm_fields: tuple[str, str] = ("weight", "bias")
-    stored_out_in: Collection[str] = LINEARS
+    stored_in_out: Collection[str] = ()  # kernels that are laid out as ours are; the rest are [out, in]
 
     def names(self, num_layers: int) -> dict[str, str]:
         """Theirs, by ours."""
@@ -42,26 +39,27 @@ class Naming:
             prefix = (index == num_layers - 1 and self.query_layer) or self.layer.format(index)
             for part, theirs in self.parts.items():
                 fields = (
-                    {"scale": scale, "bias": shift} if part in NORMS else {"kernel": "weight", "bias": "bias"}
+                    {"scale": scale, "bias": shift}
+                    if "norm" in part
+                    else {"kernel": "weight", "bias": "bias"}
                 )
                 names |= {f"layers.{index}.{part}.{a}": f"{prefix}.{theirs}.{b}" for a, b in fields.items()}
         return names
 
     def is_transposed(self, ours: str) -> bool:
-        return ours.endswith(".kernel") and ours.split(".")[-2] in self.stored_out_in
+        return ours.endswith(".kernel") and ours.split(".")[-2] not in self.stored_in_out
 
     def count_layers(self, names: Collection[str]) -> int:
         pattern = re.compile(re.escape(self.layer).replace(r"\{\}", r"(\d{1,4})") + r"\.")
         numbered = max((int(match[1]) + 1 for match in map(pattern.match, names) if match), default=0)
         return max(numbered + bool(self.query_layer), 1)
 
-    def theirs(self, weights: Weights) -> dict[str, LazyTensor]:
-        return {
-            theirs: weights.tensors[ours].transposed() if self.is_transposed(ours) else weights.tensors[ours]
-            for ours, theirs in self.names(weights.shape.num_layers).items()
-        }
+    def exported(self, model: StoredModel) -> dict[str, LazyTensor]:
+        names, weights = self.names(model.config.num_layers), weights_of(model)
+        require_representable(model.config, self.port, names)
+        return {theirs: self._laid_out(ours, weights[ours]) for ours, theirs in names.items()}
 
-    def ours(
+    def imported(
         self,
         tensors: Mapping[str, LazyTensor],
         source: object,
@@ -69,8 +67,8 @@ class Naming:
         final_norm: str,
         num_heads: int | None,
         stored_heads: int | None = None,
-    ) -> Weights:
-        """Read the shape from `tensors`, and hold every one of them to it."""
+    ) -> StoredModel:
+        """Reads the sizes from a few of `tensors`, and checks all against the model of those sizes."""
         num_layers = self.count_layers(tensors)
         names = self.names(num_layers)
         require_names(tensors, names.values(), source)
@@ -81,21 +79,23 @@ class Naming:
             tensors[names[name]].shape
             for name in ("word_embedding", "position_embedding", "final_norm.scale", "layers.0.ffn_up.bias")
         )
-        shape = ModelShape(
+        config = ModelConfig(
             num_layers=num_layers,
             hidden_size=hidden_size,
             ffn_size=ffn_size,
             num_heads=_head_count(num_layers, hidden_size, num_heads, stored_heads),
             seq_len=seq_len,
             vocab_size=vocab_size,
-            final_norm=final_norm,
         )
-        shapes = shape.parameters()
-        require_shapes(
-            tensors, {names[n]: s[::-1] if self.is_transposed(n) else s for n, s in shapes.items()}, source
-        )
-        found = {name: tensors[names[name]] for name in shapes}
-        return Weights(shape, {n: t.transposed() if self.is_transposed(n) else t for n, t in found.items()})
+        config = override(config, {"final_norm": final_norm}, "model.")
+        require_representable(config, self.port, names)
+        shapes = {names[n]: s[::-1] if self.is_transposed(n) else s for n, s in stored_shapes(config).items()}
+        require_shapes(tensors, shapes, source)
+        weights = {ours: self._laid_out(ours, tensors[theirs]) for ours, theirs in names.items()}
+        return StoredModel(config, tokenizer=None, end_id=None, pad_id=None, weights=weights)
+
+    def _laid_out(self, ours: str, tensor: LazyTensor) -> LazyTensor:
+        return tensor.transposed() if self.is_transposed(ours) else tensor
 
 
 def _head_count(num_layers: int, hidden_size: int, flag: int | None, stored: int | None) -> int:
