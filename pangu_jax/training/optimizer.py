@@ -47,7 +47,9 @@ def build_optimizer(
         )
     else:
         optimizer = optax.chain(adam, decay, optax.scale_by_learning_rate(rate))
-    return optax.named_chain(("clip", optax.clip_by_global_norm(config.clip_norm)), ("optimizer", optimizer))
+    # As `clip_by_global_norm`, whose division XLA does not fuse on a CPU: it would copy every gradient.
+    clip = optax.stateless(lambda x, _: optax.projections.projection_l2_ball(x, config.clip_norm))
+    return optax.named_chain(("clip", clip), ("optimizer", optimizer))
 
 
 def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
