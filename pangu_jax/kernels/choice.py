@@ -89,12 +89,12 @@ class Target:
     def training_dtype(self, config: ModelConfig, asked: DType | None) -> DType:
         if asked == "int16" and self.platform != "cpu":
             raise UserError(f"train.dtype=int16 is for CPUs; on a {self.platform.upper()}, leave it unset")
-        if asked == "int16" and (why := f"{SWITCH}=xla is set" if self.only_xla else _cpu_fault()):
+        if asked == "int16" and (why := f"{SWITCH}=xla is set" if self.only_xla else _cpu_fault("training")):
             raise UserError(f"train.dtype=int16 needs our CPU kernels, but {why}; leave it unset")
         int16_pays = (
             self.int16_is_faster and config.hidden_size >= LEAST_HIDDEN_TO_TRAIN and not self.only_xla
         )
-        return asked or ("int16" if int16_pays and not _cpu_fault() else self.fastest_dtype)
+        return asked or ("int16" if int16_pays and not _cpu_fault("training") else self.fastest_dtype)
 
 
 def activation_dtype(dtype: DType) -> DType:
@@ -126,7 +126,7 @@ def _train_on_cpu(
     needs |= {
         "a head size and model.seq_len in multiples of 16": config.head_size % 16 == config.seq_len % 16 == 0
     }
-    if missed := _missed("flash attention", needs) or _cpu_fault():
+    if missed := _missed("flash attention", needs) or _cpu_fault("training"):
         return replace(kernels, missed=missed)
     from pangu_jax.kernels.cpu.flash_attention import attend
 
@@ -184,14 +184,14 @@ def decoding_kernels(
     if asked == "xla" or (asked == "auto" and target.only_xla):
         return DecodingKernels(compiler_options=target.compiler_options)
     if asked == "cpu" or (target.platform == "cpu" and weights >= LEAST_WEIGHTS_TO_DECODE):
-        kernels = _decode_on_cpu(target, config, shards)
+        kernels = _decode_on_cpu(target, config, is_compressed, shards)
         if asked == "cpu" and kernels.missed:
             raise UserError(f"kernels=cpu cannot run here: {kernels.missed}")
         return kernels
     return _decode_on_hopper(target, config, is_compressed) if target.generation == 9 else DecodingKernels()
 
 
-def _decode_on_cpu(target: Target, config: ModelConfig, shards: int) -> DecodingKernels:
+def _decode_on_cpu(target: Target, config: ModelConfig, is_compressed: bool, shards: int) -> DecodingKernels:
     """At a few rows XLA reads weights at a fraction of the memory's speed, widens a whole int8 or 16-bit
     matrix before it multiplies, and wakes its threads anew for each product. These kernels read each weight
     once, as it is stored, and their threads stay awake through a step.
@@ -204,7 +204,7 @@ def _decode_on_cpu(target: Target, config: ModelConfig, shards: int) -> Decoding
         == config.ffn_size % 16
         == 0,
     }
-    if missed := _missed("fast decoding", needs) or _cpu_fault():
+    if missed := _missed("fast decoding", needs) or _cpu_fault("compressed" if is_compressed else "float32"):
         return DecodingKernels(missed=missed)
     from pangu_jax.kernels.cpu import decode_attention, panels, team
 
@@ -259,5 +259,7 @@ def _hopper_needs() -> Needs:
     return {f'Python 3.12 or later, with: pip install "jax[cuda13]>={oldest},<{too_new}"': fits}
 
 
-def _cpu_fault() -> str | None:
-    return None
+def _cpu_fault(part: str) -> str | None:
+    from pangu_jax.kernels.cpu import self_test
+
+    return self_test.failure(part)

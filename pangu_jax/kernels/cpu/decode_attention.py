@@ -31,9 +31,10 @@ def attend(q_NHK: Array, cache: KVCache, layer: ArrayLike, metadata: AttentionMe
     )
 
 
-def _kernel(lane_type: Any) -> Callable[[int, int], None]:
-    def kernel(frame: int, task: int) -> None:
+def _kernel(lane_type: Any) -> Callable[[int, int], bool]:
+    def kernel(frame: int, task: int) -> bool:
         _task(frame, task, operand(frame, 2, lane_type), operand(frame, 3, lane_type))
+        return True
 
     return kernel
 

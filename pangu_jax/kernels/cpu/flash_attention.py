@@ -47,7 +47,7 @@ def _backward(saved: Any, d_out: Array) -> tuple[Any, ...]:
 _attend.defvjp(_forward, _backward)
 
 
-def _forward_task(frame: int, task: int) -> None:
+def _forward_task(frame: int, task: int) -> bool:
     length, width = size(frame, 1, 1), size(frame, 1, 3)
     q, k, v = _read_head(frame, task, 1), _read_head(frame, task, 2), _read_head(frame, task, 3)
     starts, log_totals = _document_starts(frame, task), result(frame, 1, np.float32)
@@ -63,9 +63,10 @@ def _forward_task(frame: int, task: int) -> None:
         _sum_over_keys(odds, keys, v, width, lanes.splat(1) / total, out, query)
         lanes.store(log_totals, task * length + query, top + lanes.log2(total))
     _write_head(frame, task, 0, out)
+    return True
 
 
-def _backward_task(frame: int, task: int) -> None:
+def _backward_task(frame: int, task: int) -> bool:
     length, width = size(frame, 1, 1), size(frame, 1, 3)
     q, k, v = _read_head(frame, task, 1), _read_head(frame, task, 2), _read_head(frame, task, 3)
     out, log_totals, d_out = (
@@ -98,6 +99,7 @@ def _backward_task(frame: int, task: int) -> None:
     _write_head(frame, task, 0, dq)
     _write_head(frame, task, 1, dk)
     _write_head(frame, task, 2, dv)
+    return True
 
 
 @compiled

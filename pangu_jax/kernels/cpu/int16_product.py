@@ -50,7 +50,7 @@ def _rounded(x: Array, axis: int) -> tuple[Array, Array]:
     return launch_pooled(_round_rows, panels, (codes, units), x)
 
 
-def _round_columns(frame: int, task: int) -> None:
+def _round_columns(frame: int, task: int) -> bool:
     x, codes, units = operand(frame, 1, np.float32), result(frame, 0, np.int32), result(frame, 1, np.float32)
     width, panels = size(frame, 1, 1), size(frame, 1, 1) // WIDTH
     run, group = divmod(task, -(-panels // ROUNDED_AT_ONCE))
@@ -75,9 +75,10 @@ def _round_columns(frame: int, task: int) -> None:
             at = p * stride + 2 * word * WIDTH
             low, high = lanes.load(copy, at) * per_unit, lanes.load(copy, at + WIDTH) * per_unit
             lanes.store_halves(codes, panel * PANEL + word * WIDTH, low, high)
+    return True
 
 
-def _round_rows(frame: int, panel: int) -> None:
+def _round_rows(frame: int, panel: int) -> bool:
     x, codes, units = operand(frame, 1, np.float32), result(frame, 0, np.int32), result(frame, 1, np.float32)
     width, panels = size(frame, 1, 1), size(frame, 1, 0) // WIDTH
     per_unit = np.empty(WIDTH, np.float32)
@@ -96,9 +97,10 @@ def _round_rows(frame: int, panel: int) -> None:
             for k in range(0, depth, WIDTH):
                 at, to = first + row * width + k, place * PANEL + k // 2 * WIDTH + row
                 lanes.store_turned(codes, to, x, at, width, per_unit, row)
+    return True
 
 
-def _multiply(frame: int, task: int) -> None:
+def _multiply(frame: int, task: int) -> bool:
     a, a_units = operand(frame, 1, np.int32), operand(frame, 2, np.float32)
     b, b_units = operand(frame, 3, np.int32), operand(frame, 4, np.float32)
     runs, a_panels, b_panels = size(frame, 1, 0), size(frame, 1, 1), size(frame, 3, 1)
@@ -127,6 +129,7 @@ def _multiply(frame: int, task: int) -> None:
                 if run + 1 == runs:
                     for row in range(WIDTH):
                         lanes.store(y, corner + row * b_panels * WIDTH, lanes.load(sums, tile + row * WIDTH))
+    return True
 
 
 @inlined

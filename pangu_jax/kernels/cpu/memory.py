@@ -1,4 +1,4 @@
-"""Raw addresses and atomic operations for Numba code."""
+"""Raw addresses, atomic operations and the C library, for Numba code."""
 
 from typing import Any
 
@@ -8,6 +8,10 @@ from numba import extending, types
 intrinsic: Any = extending.intrinsic  # callers do not pass an intrinsic's first parameter
 I64 = ir.IntType(64)
 WORD_POINTER = I64.as_pointer()
+
+calloc: Any = types.ExternalFunction("calloc", types.int64(types.int64, types.int64))
+free: Any = types.ExternalFunction("free", types.void(types.int64))
+sched_yield: Any = types.ExternalFunction("sched_yield", types.int32())
 
 
 @intrinsic
@@ -44,13 +48,12 @@ def add(_: Any, address: Any, amount: Any) -> Any:
 
 @intrinsic
 def call(_: Any, function: Any, first: Any, second: Any) -> Any:
-    """Calls the C function `void f(int64, int64)` at an address."""
+    """Calls the C function `int64 f(int64, int64)` at an address."""
 
-    def generate(context: Any, b: Any, _: Any, args: Any) -> Any:
-        b.call(b.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64, I64]).as_pointer()), args[1:])
-        return context.get_dummy_value()
+    def generate(_: Any, b: Any, __: Any, args: Any) -> Any:
+        return b.call(b.inttoptr(args[0], ir.FunctionType(I64, [I64, I64]).as_pointer()), args[1:])
 
-    return types.void(types.int64, types.int64, types.int64), generate
+    return types.int64(types.int64, types.int64, types.int64), generate
 
 
 def symbol_address(name: str) -> Any:

@@ -72,23 +72,25 @@ class Panels(Matrix):
         return lax.bitcast_convert_type(found, STORED_TYPES[stack.dtype.type]).reshape(*outputs.shape, -1)
 
 
-def _float_kernel(lane_type: Any) -> Callable[[int, int], None]:
-    def kernel(frame: int, task: int) -> None:
+def _float_kernel(lane_type: Any) -> Callable[[int, int], bool]:
+    def kernel(frame: int, task: int) -> bool:
         _task(frame, task, operand(frame, 1, np.float32), operand(frame, 3, lane_type), None, None)
+        return True
 
     return kernel
 
 
-def _code_kernel(lane_type: Any) -> Callable[[int, int], None]:
-    def kernel(frame: int, task: int) -> None:
+def _code_kernel(lane_type: Any) -> Callable[[int, int], bool]:
+    def kernel(frame: int, task: int) -> bool:
         scales, units = operand(frame, 5, np.uint16), operand(frame, 6, np.float32)
         _task(frame, task, operand(frame, 1, np.int16), operand(frame, 3, lane_type), scales, units)
+        return True
 
     return kernel
 
 
-def _rounding_kernel(lane_type: Any) -> Callable[[int, int], None]:
-    def kernel(frame: int, task: int) -> None:
+def _rounding_kernel(lane_type: Any) -> Callable[[int, int], bool]:
+    def kernel(frame: int, task: int) -> bool:
         x, inputs, rows = operand(frame, 1, np.float32), size(frame, 1, 1), operand(frame, 2, np.int32)[0]
         rounded, units = result(frame, 0, np.int16), result(frame, 1, np.float32)
         like_codes = operand(frame, 1, lane_type)  # only its type counts
@@ -100,6 +102,7 @@ def _rounding_kernel(lane_type: Any) -> Callable[[int, int], None]:
             units[row] = lanes.largest(peaks) / 32767 + lanes.total(faults)  # NaN if any input is not finite
             for at in range(row * inputs, (row + 1) * inputs, WIDTH):
                 lanes.store_paired(rounded, at, lanes.load(x, at) * (1 / units[row]), like_codes)
+        return True
 
     return kernel
 
