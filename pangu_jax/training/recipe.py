@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from input_pipeline.dataset.rows import Reading, rows_dealt
+from input_pipeline.dataset.sources import parse_sources
 from input_pipeline.dataset.training_data import Part, TrainingData, open_training_data, shares_of
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path
 from input_pipeline.tokenizer.tokenizer import Tokenizer
-from pangu_jax.config import Config
+from pangu_jax.config import Config, DataConfig
 from pangu_jax.config.overrides import flatten, override
 from pangu_jax.storage.model_folder import split_step
 from pangu_jax.storage.run_folder import Base, RunFolder, RunRecord
@@ -25,7 +26,9 @@ logger = logging.getLogger(__name__)
 
 def settle(resolved: Resolved, workdir: object, may_prepare: bool = True) -> tuple[RunRecord, TrainingData]:
     config, resumed = resolved.config, resolved.resumed
-    origin = resumed or resolved.initial
+    origin, base = resumed or resolved.initial, None if resumed else _run_of(resolved.base)
+    if base and config.tune.replay_from and not config.data.validation:
+        config = override(config, {"data.validation": _validation_of(base[0].config.data)})
     # A run has its own copy of the tokenizer, so it outlives the file that it was given.
     is_gone = resumed and config.data.tokenizer and not as_path(config.data.tokenizer).exists()
     data = open_data(
@@ -40,8 +43,8 @@ def settle(resolved: Resolved, workdir: object, may_prepare: bool = True) -> tup
             f"data.{k}": (before.get(k), x) for k, x in data.fingerprint.items() if x != before.get(k)
         }
         refuse_differences(workdir, differences)
-    elif resolved.base:
-        history = _history_of(resolved.base, data.parts)
+    elif base:
+        history = _history_of(*base, data.parts)
         for part in data.parts:
             if rows := sum(reading.rows for reading in history.get(part.content, ())):
                 logger.info("%s: going on after the %s rows that the base has read", part.name, f"{rows:,}")
@@ -95,17 +98,31 @@ def with_schedule(config: Config, steps: int) -> Config:
     return override(config, {name: x for name, x in settled.items() if flatten(config)[name] is None})
 
 
-def _history_of(base: Base, parts: Sequence[Part]) -> dict[str, tuple[Reading, ...]]:
-    """What `base` and its own bases have read of each source."""
-    folder, step = split_step(base.location)
-    if step is None:  # a model folder
-        return {}
-    record = RunFolder(folder).read()
-    mix, history, train = (
-        record.mix or _mix_of_version_1(record, parts),
-        dict(record.history),
-        record.config.train,
-    )
+def _run_of(base: Base | None) -> tuple[RunRecord, int] | None:
+    """The record and the step of a base that is a run, and not a model folder."""
+    folder, step = split_step(base.location) if base else ("", None)
+    return None if step is None else (RunFolder(folder).read(), step)
+
+
+def _validation_of(base: DataConfig) -> str | None:
+    """A base with its own validation text has trained on all of its sources, so none can be held out."""
+    if not base.validation:
+        return None
+    try:
+        sources = parse_sources(base.validation, base.root, "validation")
+    except UserError:
+        logger.warning(
+            "the base's data.validation=%s is not here, so the report may measure forgetting on text that "
+            "the base has trained on; pass --config.data.validation=PATH",
+            base.validation,
+        )
+        return None
+    return ",".join(source.location + (f"={source.weight}" if source.weight else "") for source in sources)
+
+
+def _history_of(base: RunRecord, step: int, parts: Sequence[Part]) -> dict[str, tuple[Reading, ...]]:
+    """What `base`, by `step`, and its own bases have read of each source."""
+    mix, history, train = base.mix or _mix_of_version_1(base, parts), dict(base.history), base.config.train
     counts = rows_dealt([share for _, share in mix], step * train.batch_size)
     for place, ((content, _), rows) in enumerate(zip(mix, counts, strict=True)):
         if content and rows:

@@ -72,7 +72,7 @@ def open_tuning_data(config: Config, tokenizer: Tokenizer | None, may_prepare: b
     texts = [each for each in replayed if not each.tasks and not each.pair_files]
     earlier = [each for each in replayed if each not in texts]
     _refuse_repeats([*inputs, *earlier])
-    if config.data.validation and not texts:
+    if config.data.validation and "data.validation" in config.overridden and not texts:
         raise UserError("data.validation is the held-out part of replayed text, and --replay names no text")
     text = _open_text(texts, config, tokenizer, may_prepare) if texts else None
 

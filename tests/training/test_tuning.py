@@ -15,6 +15,8 @@ from pangu_jax import cli
 from pangu_jax.config import Config
 from pangu_jax.config.overrides import override
 from pangu_jax.storage.model_folder import open_model
+from pangu_jax.training import recipe
+from pangu_jax.training.resolve import resolve
 from pangu_jax.tuning.defaults import tuning_config
 from pangu_jax.tuning.mixture import open_tuning_data
 from tests import commands, reference, runs
@@ -233,6 +235,29 @@ def test_replay_is_the_rows_that_pre_training_saw(base, tmp_path):
     original = open_training_data(text, root=None, validation=None, tokenizer=base.tokenizer, vocab_size=0)
     rows = data_for(base, [base.pairs], [text]).rows(0, 1, 50, 96)
     np.testing.assert_array_equal(rows.ids[(rows.weights == 1).any(1)], original.rows(0, 1, 10, 96).ids)
+
+
+def test_forgetting_is_measured_on_the_text_that_the_base_was_validated_on(
+    base, train_on, tmp_path, caplog, monkeypatch
+):
+    """Such a base has trained on all of its sources, so no part of them can be held out."""
+    monkeypatch.setattr(logging.getLogger("pangu_jax"), "propagate", True)
+    text = write(tmp_path / "text.jsonl", [{"text": "黄" * n} for n in range(20, 120)])
+    unseen = write(tmp_path / "unseen.jsonl", [{"text": "玄" * 40}])
+    fields = {"data.sources": text.name, "data.validation": unseen.name, "data.root": tmp_path}
+    fields |= {"train.init_from": base.path, "train.steps": 1, "train.batch_size": 2}
+    train_on(1, override(Config(), fields), tmp_path / "base")
+
+    def measured_on(replay):
+        arguments = {"model": tmp_path / "base", "inputs": base.pairs, "method": None, "recipe": None}
+        config = tuning_config(tmp_path / "new", **arguments, replay=replay, overrides={})
+        probe = recipe.settle(resolve(config), "new")[1].probes[-1]
+        return set(base.tokenizer.decode(probe.rows.targets[probe.rows.weights > 0]))
+
+    assert measured_on(text) == {"玄"}
+    assert measured_on(write(tmp_path / "earlier.jsonl", [{"prompt": "天", "completion": "地"}])) == {"地"}
+    unseen.unlink()
+    assert measured_on(text) == {"黄"} and "has trained on" in caplog.text
 
 
 def test_held_out_pairs_are_not_trained_on(base, tmp_path):
