@@ -63,7 +63,7 @@ def main() -> None:
     model.engines[0].warm_up()
     jobs = {}
     for task, split in select(args.tasks.split(","), args.data, options)[0]:
-        choices = len(task.method.narrow(split.items[0], options.seed).choices)
+        choices = len(task.method.sample_choices(split.items[0], options.seed).choices)
         count = min(args.limit, max(args.candidates // max(choices, 1), 1))
         # Other items and examples, so that the cache holds nothing of what is timed.
         evaluate(model, task, split._replace(items=split.items[-1:]), Options(shots=args.shots, seed=1))

@@ -25,8 +25,8 @@ def write_pairs(args: argparse.Namespace) -> tuple[float, float]:
     from input_pipeline.dataset.examples import fill_rows
     from input_pipeline.io.files import as_path
     from pangu_jax.evaluation.catalog import TASKS
-    from pangu_jax.evaluation.prompts import fill
     from pangu_jax.evaluation.splits import tuning_split
+    from pangu_jax.evaluation.template import fill
     from pangu_jax.storage.model_folder import open_model
 
     model, task, pairs, encoded = open_model(args.model), TASKS[args.task], [], []

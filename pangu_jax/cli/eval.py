@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     from pangu_jax.evaluation.comparison import compare, format_comparison, write_comparison
     from pangu_jax.evaluation.output import EvaluationFolder, require_ours
     from pangu_jax.evaluation.run import Options
-    from pangu_jax.evaluation.selection import blaming, select
+    from pangu_jax.evaluation.selection import select, user_code_errors
     from pangu_jax.evaluation.table import format_table
     from pangu_jax.storage.prompt_file import open_prompted
 
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
     if args.out is not None:
         require_ours(as_path(args.out))
     names = args.tasks.replace("，", ",").replace(",", " ").split() or [args.tasks]
-    with blaming(args.task_file):
+    with user_code_errors(args.task_file):
         tasks, missing = select(names, args.data, options, args.task_file)
         if args.baseline is not None:
             open_prompted(args.baseline)  # a wrong path is refused now, and not an hour later

@@ -14,13 +14,13 @@ from pangu_jax.evaluation.majority import majority_answers, near_constant
 from pangu_jax.evaluation.metrics import PERPLEXITY, Metric, jackknife_error
 from pangu_jax.evaluation.task import Task
 
-PARTS = 100  # of the items, which the jackknife leaves out in turn
+PARTS = 100  # groups of items, which the jackknife leaves out in turn
 
 ByTask = Mapping[str, Sequence[Outcome]]
 
 
 class Gain(NamedTuple):
-    score: float  # the one that is compared with
+    score: float  # the rival's
     gain: float
     error: float | None
 
@@ -76,7 +76,7 @@ def write_comparison(path: epath.Path, lines: Sequence[Line]) -> None:
 
 
 def _gain(metric: Metric, own: Sequence[Outcome], theirs: Sequence[Outcome]) -> Gain:
-    """Both sides lose the same items at each turn, and items on one passage go together."""
+    """A paired jackknife, clustered by passage."""
     passages = {passage: n for n, passage in enumerate(dict.fromkeys(each.item.passage for each in own))}
     parts = [passages[each.item.passage] % PARTS for each in own]
 

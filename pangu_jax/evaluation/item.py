@@ -1,4 +1,4 @@
-"""One question of a task, and what became of it."""
+"""One question of a task, and the model's answer to it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-TELLING_LENGTH = 15  # characters; two texts that share a sentence this long are taken for one passage
+OVERLAP_LENGTH = 15  # characters; two texts that share a sentence this long are taken for one passage
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Item:
     answers: Sequence[str]  # each of them is right; none where the publisher gives no label
     choices: Sequence[str] = ()
     source: str = ""  # the passage that other items may share; by default all the fields
-    part: str = ""  # of a data set whose parts are also scored apart
+    part: str = ""  # a subset of the data set, which is also scored on its own
     passage_blanks: int = field(default=0, repr=False)  # where a passage is also scored as a whole
 
     def __post_init__(self) -> None:
@@ -46,7 +46,7 @@ class Item:
     @cached_property
     def marks(self) -> frozenset[str]:
         sentences = re.split(r"[。！？!?\n]", self.passage)
-        return frozenset([self.passage, *(text for text in sentences if len(text) >= TELLING_LENGTH)])
+        return frozenset([self.passage, *(text for text in sentences if len(text) >= OVERLAP_LENGTH)])
 
 
 @dataclass(frozen=True)

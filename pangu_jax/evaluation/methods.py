@@ -10,7 +10,7 @@ import numpy as np
 
 from input_pipeline.io.errors import UserError
 from pangu_jax.evaluation.item import Item, Outcome
-from pangu_jax.evaluation.prompts import SEPARATOR, Prompt, fill
+from pangu_jax.evaluation.template import SEPARATOR, Prompt, fill
 from pangu_jax.inference.request import Settings
 
 if TYPE_CHECKING:
@@ -21,16 +21,16 @@ class Method:
     needs_choices = False
     scored_from: str | None = None
 
-    def narrow(self, item: Item, seed: int) -> Item:
-        """The item as it is asked."""
+    def sample_choices(self, item: Item, seed: int) -> Item:
+        """The item with the choices that the model is offered."""
         return item
 
-    def answer_room(self, seq_len: int) -> int:
+    def reserved_tokens(self, seq_len: int) -> int:
         """Tokens to leave free after the prompt."""
         return 0
 
-    def halves(self, template: str, fields: Mapping[str, str], item: Item) -> list[list[str]]:
-        """For each candidate, the text that is given and the text that is scored."""
+    def text_pairs(self, template: str, fields: Mapping[str, str], item: Item) -> list[list[str]]:
+        """For each candidate, the context and the continuation that is scored."""
         raise NotImplementedError
 
     def answer(self, model: "LanguageModel", prompts: Sequence[Prompt], seed: int) -> list[Outcome]:
@@ -45,7 +45,7 @@ class Perplexity(Method):
     candidates: int | None = None  # the gold choice, and random others up to this many; by default all
     needs_choices = True
 
-    def narrow(self, item: Item, seed: int) -> Item:
+    def sample_choices(self, item: Item, seed: int) -> Item:
         if self.candidates is None:
             return item
         rng, gold = _random_for(item, seed), item.answers[0]
@@ -53,25 +53,25 @@ class Perplexity(Method):
         choices = [gold, *rng.sample(others, min(self.candidates - 1, len(others)))]
         return replace(item, choices=rng.sample(choices, len(choices)))  # a tie goes to the first
 
-    def halves(self, template: str, fields: Mapping[str, str], item: Item) -> list[list[str]]:
+    def text_pairs(self, template: str, fields: Mapping[str, str], item: Item) -> list[list[str]]:
         return [fill(template, fields, choice, self.scored_from) for choice in item.choices]
 
     def answer(self, model: "LanguageModel", prompts: Sequence[Prompt], seed: int) -> list[Outcome]:
         outcomes = []
-        for prompt, scores in zip(prompts, _score(model, prompts, self._closing(model)), strict=True):
-            item, merits = prompt.item, [self._merit(each["logprob"], each["tokens"]) for each in scores]
-            best = merits.index(max(merits))
+        for prompt, scores in zip(prompts, _score(model, prompts, self._end_tokens(model)), strict=True):
+            ranking = [self._rank_score(each["logprob"], each["tokens"]) for each in scores]
+            item, best = prompt.item, ranking.index(max(ranking))
             choices = [{"choice": choice, **each} for choice, each in zip(item.choices, scores, strict=True)]
-            text = prompt.lead.text + scores[best]["given"] + scores[best]["scored"]
+            text = prompt.prefix.text + scores[best]["given"] + scores[best]["scored"]
             gold = item.answers[0] if len(item.answers) == 1 else list(item.answers)
-            details = {"examples": prompt.lead.text, "choices": choices}
+            details = {"examples": prompt.prefix.text, "choices": choices}
             outcomes.append(Outcome(item, text, item.choices[best], gold, details))
         return outcomes
 
-    def _closing(self, model: "LanguageModel") -> list[int]:
+    def _end_tokens(self, model: "LanguageModel") -> list[int]:
         return []
 
-    def _merit(self, logprob: float, tokens: int) -> float:
+    def _rank_score(self, logprob: float, tokens: int) -> float:
         return logprob / tokens if tokens else -math.inf
 
 
@@ -81,13 +81,13 @@ class Likeliest(Perplexity):
 
     scored_from: str | None = "answer"
 
-    def answer_room(self, seq_len: int) -> int:
+    def reserved_tokens(self, seq_len: int) -> int:
         return 1
 
-    def _closing(self, model: "LanguageModel") -> list[int]:
+    def _end_tokens(self, model: "LanguageModel") -> list[int]:
         return [] if model.end_id is None else [model.end_id]
 
-    def _merit(self, logprob: float, tokens: int) -> float:
+    def _rank_score(self, logprob: float, tokens: int) -> float:
         return logprob
 
 
@@ -102,28 +102,26 @@ class Generate(Method):
     top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        self._settings(self.max_tokens, seed=0)  # refuses what the engine would
+        self._settings(self.max_tokens, seed=0)  # validates the sampling settings
 
-    def answer_room(self, seq_len: int) -> int:
+    def reserved_tokens(self, seq_len: int) -> int:
         return min(self.max_tokens, seq_len // 4)
 
-    def halves(self, template: str, fields: Mapping[str, str], item: Item) -> list[list[str]]:
+    def text_pairs(self, template: str, fields: Mapping[str, str], item: Item) -> list[list[str]]:
         return [[fill(template, fields, split_at="answer")[0], ""]]
 
     def answer(self, model: "LanguageModel", prompts: Sequence[Prompt], seed: int) -> list[Outcome]:
-        texts = self._write(model, prompts, [self.max_tokens] * len(prompts), seed)
-        return [
-            _written(prompt, text and text.strip(), [_folded(model, each) for each in prompt.item.answers])
-            for prompt, text in zip(prompts, texts, strict=True)
-        ]
+        texts = self._generate(model, prompts, [self.max_tokens] * len(prompts), seed)
+        golds = ([_round_tripped(model, text) for text in each.item.answers] for each in prompts)
+        return list(map(_generated, prompts, (text and text.strip() for text in texts), golds))
 
-    def _write(
+    def _generate(
         self, model: "LanguageModel", prompts: Sequence[Prompt], lengths: Sequence[int], seed: int
     ) -> list[str | None]:
         """None for a question that is longer than the model can read."""
         streams = {}
         for n, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
-            ids = np.concatenate([prompt.lead.ids, prompt.candidates[0].given.ids])
+            ids = np.concatenate([prompt.prefix.ids, prompt.candidates[0].context.ids])
             if len(ids) <= model.config.seq_len:
                 settings = self._settings(length, _random_for(prompt.item, seed).getrandbits(63))
                 streams[n] = model.new_stream(ids, settings)
@@ -147,18 +145,18 @@ class Cloze(Generate):
 
     score_gold: bool = field(default=False, kw_only=True)  # also gives the gold word's log-probability
 
-    def answer_room(self, seq_len: int) -> int:
-        return 0  # the gold word, which is part of the candidate, holds the place
+    def reserved_tokens(self, seq_len: int) -> int:
+        return 0  # the candidate already includes the gold word
 
-    def halves(self, template: str, fields: Mapping[str, str], item: Item) -> list[list[str]]:
+    def text_pairs(self, template: str, fields: Mapping[str, str], item: Item) -> list[list[str]]:
         return [[fill(template, fields, split_at="answer")[0], item.answers[0]]]
 
     def answer(self, model: "LanguageModel", prompts: Sequence[Prompt], seed: int) -> list[Outcome]:
-        words = [prompt.candidates[0].scored for prompt in prompts]
-        texts = self._write(model, prompts, [max(len(word.text), len(word.ids)) for word in words], seed)
-        golds = [_folded(model, word.text) for word in words]
+        words = [prompt.candidates[0].continuation for prompt in prompts]
+        texts = self._generate(model, prompts, [max(len(word.text), len(word.ids)) for word in words], seed)
+        golds = [_round_tripped(model, word.text) for word in words]
         outcomes = [
-            _written(prompt, text and text[: len(gold)], gold)
+            _generated(prompt, text and text[: len(gold)], gold)
             for prompt, text, gold in zip(prompts, texts, golds, strict=True)
         ]
         if not self.score_gold:
@@ -179,37 +177,37 @@ def require_numbers(logprobs: np.ndarray) -> np.ndarray:
 
 
 def _score(
-    model: "LanguageModel", prompts: Sequence[Prompt], closing: Sequence[int] = ()
+    model: "LanguageModel", prompts: Sequence[Prompt], end_tokens: Sequence[int] = ()
 ) -> list[list[dict[str, Any]]]:
-    """Every candidate of every prompt in one call, so that the engine finds all that they share."""
+    """Every candidate of every prompt in one call, so that the engine reuses their shared prefixes."""
     pairs = []
     for prompt in prompts:
-        for given, scored in prompt.candidates:
-            ids = np.concatenate([prompt.lead.ids, given.ids, scored.ids])
-            start = max(len(ids) - len(scored.ids), 1)
-            pairs.append((ids[:start], np.append(ids[start:], np.array(closing, np.int32))))
+        for context, continuation in prompt.candidates:
+            ids = np.concatenate([prompt.prefix.ids, context.ids, continuation.ids])
+            start = max(len(ids) - len(continuation.ids), 1)
+            pairs.append((ids[:start], np.append(ids[start:], np.array(end_tokens, np.int32))))
     logprobs = map(require_numbers, model.score_continuations(pairs))
     return [
         [
             {
-                "given": given.text,
-                "scored": scored.text,
+                "given": context.text,
+                "scored": continuation.text,
                 "logprob": float(each.sum(dtype=float)),
                 "tokens": len(each),
             }
-            for (given, scored), each in zip(prompt.candidates, logprobs, strict=False)
+            for (context, continuation), each in zip(prompt.candidates, logprobs, strict=False)
         ]
         for prompt in prompts
     ]
 
 
-def _written(prompt: Prompt, text: str | None, gold: str | list[str]) -> Outcome:
-    details = {"too_long": True} if text is None else {}
-    return Outcome(prompt.item, prompt.lead.text + prompt.candidates[0].given.text, text or "", gold, details)
+def _generated(prompt: Prompt, text: str | None, gold: str | list[str]) -> Outcome:
+    asked = prompt.prefix.text + prompt.candidates[0].context.text
+    return Outcome(prompt.item, asked, text or "", gold, {"too_long": True} if text is None else {})
 
 
-def _folded(model: "LanguageModel", text: str) -> str:
-    """As the model would write it: the released vocabulary has no `，`, for one, and ours lose nothing."""
+def _round_tripped(model: "LanguageModel", text: str) -> str:
+    """As the model would write it. The released vocabulary is lossy: it has no `，`, for example."""
     assert model.tokenizer
     return model.tokenizer.decode(model.tokenizer.encode(text)) if model.tokenizer.is_released else text
 

@@ -11,7 +11,7 @@ import numpy as np
 from pangu_jax.evaluation import overlap
 from pangu_jax.evaluation.item import Outcome
 
-REMEMBERED = 2**16  # pairs of a prediction and a gold answer; a comparison measures each many times
+CACHE_SIZE = 2**16  # pairs of a prediction and a gold answer; a comparison measures each many times
 
 
 class Estimate(NamedTuple):
@@ -31,7 +31,7 @@ class Metric(NamedTuple):
 
 def best_agreement(name: str, agreement: Callable[[str, str], float]) -> Metric:
     """The mean over items of `agreement(prediction, gold)`, for the gold answer that it is highest for."""
-    agreement = lru_cache(REMEMBERED)(agreement)
+    agreement = lru_cache(CACHE_SIZE)(agreement)
 
     def measure(outcomes: Sequence[Outcome]) -> Estimate:
         return _percent([max(agreement(each.prediction, gold) for gold in each.answers) for each in outcomes])
@@ -56,7 +56,7 @@ def over_the_corpus(name: str, scorer: str, **settings: Any) -> Metric:
 
         return getattr(sacrebleu, scorer)(**settings)
 
-    @lru_cache(REMEMBERED)
+    @lru_cache(CACHE_SIZE)
     def counts_of(prediction: str, *golds: str) -> np.ndarray:
         # These two methods are how sacrebleu's own significance tests resample.
         return np.array(metric()._extract_corpus_statistics([prediction], [[gold] for gold in golds])[0])

@@ -21,7 +21,7 @@ from pangu_jax.evaluation.methods import require_numbers
 from pangu_jax.evaluation.run import Options, Result, evaluate, outcomes_from, summarize
 from pangu_jax.evaluation.splits import Split
 from pangu_jax.evaluation.task import Task
-from pangu_jax.evaluation.wordings import worded
+from pangu_jax.evaluation.wordings import with_templates
 from pangu_jax.storage.manifest import read_manifest, write_manifest, write_whole
 
 if TYPE_CHECKING:
@@ -55,7 +55,9 @@ class EvaluationFolder:
 
     def result_of(self, task: Task, split: Split) -> Result:
         """From the stored samples, which are first made if they are missing or out of date."""
-        asked = [(each.template, each.method, each.keep) for each in worded(task, self._options.prompts)]
+        asked = [
+            (each.template, each.method, each.keep) for each in with_templates(task, self._options.prompts)
+        ]
         declared = asked, task.shots, [name for name, _ in task.metrics]
         digest = _digest([declared, *split.items, None, *split.examples])
         samples_file, stored = self._samples_file(task), self._tasks.get(task.name)
@@ -120,7 +122,7 @@ def _is_whole(stored: Any) -> bool:
 
 
 def _fingerprint(model: "LanguageModel") -> str:
-    """By what it computes: a run's newest checkpoint changes under one path, and weights are slow to hash."""
+    """From its scores on a probe, since a run's path outlives its weights and those are slow to hash."""
     if model.tokenizer is None:
         raise UserError("this model has no tokenizer, and the tasks are text")
     logprobs = require_numbers(model.score(PROBE).logprobs)

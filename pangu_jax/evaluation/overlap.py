@@ -59,11 +59,11 @@ def _plain(text: str) -> str:
 
 def _units(text: str) -> list[str]:
     runs = _HAN_OR_OTHER.findall(_plain(text))
-    return [unit for han, other in runs for unit in ([han] if han else _word_cutter()(other))]
+    return [unit for han, other in runs for unit in ([han] if han else _word_tokenizer()(other))]
 
 
 @cache
-def _word_cutter() -> Callable[[str], list[str]]:
+def _word_tokenizer() -> Callable[[str], list[str]]:
     """NLTK's `word_tokenize`, less the list of English abbreviations that it would have to download."""
     from nltk.tokenize import NLTKWordTokenizer, PunktSentenceTokenizer
 

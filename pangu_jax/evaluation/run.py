@@ -13,16 +13,16 @@ from input_pipeline.io.errors import UserError
 from pangu_jax.evaluation.item import Item, Outcome
 from pangu_jax.evaluation.majority import majority_answers, near_constant
 from pangu_jax.evaluation.metrics import PERPLEXITY, Estimate
-from pangu_jax.evaluation.prompts import Prompt, Prompter
+from pangu_jax.evaluation.prompts import Prompt, PromptBuilder
 from pangu_jax.evaluation.splits import Split
 from pangu_jax.evaluation.task import Task
-from pangu_jax.evaluation.wordings import Prompts, worded
+from pangu_jax.evaluation.wordings import Prompts, with_templates
 
 if TYPE_CHECKING:
     from pangu_jax.inference.api import LanguageModel
 
-MOST_SHOTS = 1000
-GROUP_TOKENS = 500_000  # handed to the engine at once; the examples are computed once for each group
+MAX_SHOTS = 1000
+BATCH_TOKENS = 500_000  # handed to the engine at once; the examples are computed once for each batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +32,11 @@ class Options:
     seed: int = 0
     split: str | None = None
     prompts: Prompts = "paper"
-    shuffled: bool = False  # each item is asked with another's fields: what is left is got without reading
+    shuffled: bool = False  # a control: each item is asked with another item's fields
 
     def __post_init__(self) -> None:
-        if self.shots != "few" and not (isinstance(self.shots, int) and 0 <= self.shots <= MOST_SHOTS):
-            raise UserError(f"--shots={self.shots} must be few, or a number from 0 to {MOST_SHOTS:,}")
+        if self.shots != "few" and not (isinstance(self.shots, int) and 0 <= self.shots <= MAX_SHOTS):
+            raise UserError(f"--shots={self.shots} must be few, or a number from 0 to {MAX_SHOTS:,}")
         if self.limit is not None and self.limit < 1:
             raise UserError(f"--limit={self.limit} must be at least 1")
 
@@ -57,12 +57,12 @@ class Result(NamedTuple):
 
 def evaluate(model: "LanguageModel", task: Task, split: Split, options: Options) -> list[dict[str, Any]]:
     """A sample for each item: its prompt, its prediction and all else that the figures are made of."""
-    method = worded(task, options.prompts)[0].method
+    method = with_templates(task, options.prompts)[0].method
     samples: list[dict[str, Any]] = []
     with tqdm(total=len(split.items), desc=task.name, unit=" items", leave=False, disable=None) as progress:
-        for group in _in_groups(prompts_for(model, task, split, options)):
-            samples += map(_sample, group, method.answer(model, group, options.seed))
-            progress.update(len(group))
+        for batch in _in_batches(prompts_for(model, task, split, options)):
+            samples += map(_sample, batch, method.answer(model, batch, options.seed))
+            progress.update(len(batch))
     return samples
 
 
@@ -94,32 +94,32 @@ def prompts_for(model: "LanguageModel", task: Task, split: Split, options: Optio
     if model.tokenizer is None:
         raise UserError("this model has no tokenizer, and the tasks are text")
     shots = options.shots_for(task)
-    prompters = [
-        Prompter(each, split.examples, shots, options.seed, model.tokenizer, model.config.seq_len)
-        for each in worded(task, options.prompts)
+    builders = [
+        PromptBuilder(each, split.examples, shots, options.seed, model.tokenizer, model.config.seq_len)
+        for each in with_templates(task, options.prompts)
     ]
     items = _with_fields_shuffled(split.items, options.seed) if options.shuffled else split.items
-    in_turn = zip(itertools.cycle(prompters), items)
-    return (prompter(task.method.narrow(item, options.seed)) for prompter, item in in_turn)
+    in_turn = zip(itertools.cycle(builders), items)
+    return (builder(task.method.sample_choices(item, options.seed)) for builder, item in in_turn)
 
 
 def _with_fields_shuffled(items: Sequence[Item], seed: int) -> list[Item]:
-    """Around one random ring, so that no item keeps its own."""
+    """A random cyclic permutation, so that no item keeps its own fields."""
     ring = random.Random(seed).sample(range(len(items)), len(items))
-    lender = dict(zip(ring, ring[1:] + ring[:1], strict=True))
-    return [replace(item, fields=items[lender[n]].fields) for n, item in enumerate(items)]
+    donor = dict(zip(ring, ring[1:] + ring[:1], strict=True))
+    return [replace(item, fields=items[donor[n]].fields) for n, item in enumerate(items)]
 
 
-def _in_groups(prompts: Iterator[Prompt]) -> Iterator[Sequence[Prompt]]:
-    group, tokens = [], 0
+def _in_batches(prompts: Iterator[Prompt]) -> Iterator[Sequence[Prompt]]:
+    batch, tokens = [], 0
     for prompt in prompts:
-        group.append(prompt)
-        tokens += len(prompt.candidates) * (len(prompt.lead.ids) + len(prompt.candidates[0].ids))
-        if tokens >= GROUP_TOKENS:
-            yield group
-            group, tokens = [], 0
-    if group:
-        yield group
+        batch.append(prompt)
+        tokens += len(prompt.candidates) * (len(prompt.prefix.ids) + len(prompt.candidates[0].ids))
+        if tokens >= BATCH_TOKENS:
+            yield batch
+            batch, tokens = [], 0
+    if batch:
+        yield batch
 
 
 def _sample(prompt: Prompt, outcome: Outcome) -> dict[str, Any]:

@@ -59,8 +59,8 @@ def read_task_file(file: str) -> list[Task]:
 
 
 @contextmanager
-def blaming(files: Sequence[str]) -> Iterator[None]:
-    """A fault in the user's own code is told by its line, without our frames."""
+def user_code_errors(files: Sequence[str]) -> Iterator[None]:
+    """Reports an exception in a user's task file by its line, without our traceback."""
     try:
         yield
     except SyntaxError as error:

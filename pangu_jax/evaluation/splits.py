@@ -17,7 +17,7 @@ from pangu_jax.evaluation.item import Item
 from pangu_jax.evaluation.metrics import PASSAGE_ACCURACY
 from pangu_jax.evaluation.task import Task
 
-EXAMPLES_A_FILE = 4000  # read from its start; a train split may take gigabytes
+EXAMPLES_PER_FILE = 4000  # read from its start; a train split may take gigabytes
 HELD_OUT = 1 / 5  # of a data set that is published as one file
 
 
@@ -67,7 +67,7 @@ def load_split(
             raise UserError(f"{task.name}: {files[0]} has too few items to hold a fifth of them out")
     elif examples:
         others = [file for file in present if file not in files]
-        pool = _examples(task, others, files[0].parent, EXAMPLES_A_FILE)
+        pool = _examples(task, others, files[0].parent, EXAMPLES_PER_FILE)
 
     differences = [text for pattern, text in task.editions.items() if _matching(files, [pattern])]
     if task.paper and not differences and not _matching(files, task.files):
@@ -169,7 +169,7 @@ def _files_at(place: epath.Path) -> tuple[epath.Path, list[epath.Path]]:
 
 
 def _matching(files: Sequence[epath.Path], entries: Sequence[str]) -> list[epath.Path]:
-    """The files of the first entry that has any. Of two with one name, which are two layouts, the first."""
+    """The files that the first matching entry names. Of two layouts under one name, the first is kept."""
     for entry in entries:
         found: dict[str, epath.Path] = {}
         for pattern, file in itertools.product(entry.lower().split(), files):
@@ -183,7 +183,7 @@ def _matching(files: Sequence[epath.Path], entries: Sequence[str]) -> list[epath
 
 
 def _examples(task: Task, others: list[epath.Path], beside: epath.Path, most: int | None) -> list[Item]:
-    """From the first files with labels. Those beside the scored ones are of their edition, and come first."""
+    """From the first labelled files, preferring those in the scored files' folder: the same edition."""
     for files in ([file for file in others if file.parent == beside], others):
         for entry in task.example_files:
             read = (itertools.islice(_read(task, file), most) for file in _matching(files, [entry]))

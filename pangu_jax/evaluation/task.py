@@ -14,7 +14,7 @@ from pangu_jax.evaluation.readers.records import Reader
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """Files are named by patterns, in order of preference. One entry may hold several, apart by spaces."""
+    """Files are named by patterns, in order of preference. An entry may hold several, separated by spaces."""
 
     name: str
     read: Reader

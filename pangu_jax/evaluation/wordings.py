@@ -17,8 +17,8 @@ def templates(name: str, prompts: Prompts) -> list[str]:
     return [wording + ANSWER for wording in _groups().get(name, {}).get(prompts, ())]
 
 
-def worded(task: Task, prompts: Prompts) -> list[Task]:
-    """The task once for each of those wordings. One that has none keeps its own template."""
+def with_templates(task: Task, prompts: Prompts) -> list[Task]:
+    """A copy of the task for each template of `prompts`; the task itself if it has none."""
     return [_in_template(task, template) for template in templates(task.name, prompts)] or [task]
 
 
@@ -29,7 +29,7 @@ def _in_template(task: Task, template: str) -> Task:
 
 
 def _for_a_tuned_model(method: Method) -> Method:
-    """It has learned which answer is likeliest, and where an answer ends."""
+    """A tuned model is asked for its likeliest answer, including the end token."""
     if isinstance(method, Perplexity):
         return Likeliest(candidates=method.candidates)
     assert isinstance(method, Generate | Cloze)

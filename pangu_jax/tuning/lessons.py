@@ -14,9 +14,10 @@ from input_pipeline.readers.pairs import read_pairs
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.evaluation.item import Item
 from pangu_jax.evaluation.methods import Cloze
-from pangu_jax.evaluation.prompts import fill, fitted
+from pangu_jax.evaluation.prompts import fit_to_context
 from pangu_jax.evaluation.task import Task
-from pangu_jax.evaluation.wordings import worded
+from pangu_jax.evaluation.template import fill
+from pangu_jax.evaluation.wordings import with_templates
 from pangu_jax.tuning.inputs import Input, TaskItems
 
 MOST_HELD_OUT = 1000  # examples of one lesson
@@ -61,13 +62,13 @@ def _examples_of(
 ) -> tuple[list[Example], Counter[str]]:
     """The items take the task's wordings in turn."""
     # To fit an item, `Cloze` puts its gold answer after the prompt, which is just what is trained on.
-    wordings = [replace(each, method=Cloze()) for each in worded(task, "tuning")]
+    wordings = [replace(each, method=Cloze()) for each in with_templates(task, "tuning")]
     asked = list(zip(itertools.cycle(wordings), items))
     pairs = [(fill(each.template, item.slots, split_at="answer")[0], item.answers[0]) for each, item in asked]
     examples, notes = [], Counter[str]()
     for (each, item), example in zip(asked, _encoded(pairs, tokenizer), strict=True):
         if example.length > room:
-            ((prompt, answer),), _ = fitted(each, item, tokenizer, room)
+            ((prompt, answer),), _ = fit_to_context(each, item, tokenizer, room)
             example = Example(prompt.ids, answer.ids)
             # An answer that was in the passage and is no longer would teach the model to make things up.
             is_lost = answer.text in item.fields.get("passage", "") and answer.text not in prompt.text

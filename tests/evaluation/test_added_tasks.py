@@ -18,7 +18,7 @@ from pangu_jax.evaluation.comparison import compare
 from pangu_jax.evaluation.item import Item, Outcome
 from pangu_jax.evaluation.majority import majority_answers
 from pangu_jax.evaluation.splits import load_split, tuning_split
-from pangu_jax.evaluation.wordings import ANSWER, templates, worded
+from pangu_jax.evaluation.wordings import ANSWER, templates, with_templates
 from tests.evaluation.guessing import Guesser, run_task
 from tests.evaluation.made_up import ALPHABET, write, write_added_tasks
 from tests.inference import models
@@ -105,7 +105,9 @@ def test_there_are_fifty_prompts_over_eighteen_tasks_in_one_format():
         seen, unseen = templates(name, "tuning"), templates(name, "held_out")
         assert len(seen) >= 3 and unseen and tuning.isdisjoint(unseen)
         slots = {
-            frozenset(each.slots) for prompts in ("tuning", "held_out") for each in worded(task, prompts)
+            frozenset(each.slots)
+            for prompts in ("tuning", "held_out")
+            for each in with_templates(task, prompts)
         }
         assert len(slots) == 1
         assert all(template.endswith(ANSWER) for template in seen + unseen)

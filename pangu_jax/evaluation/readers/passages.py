@@ -14,7 +14,7 @@ from pangu_jax.evaluation.readers.records import items_of, lines_of, named_label
 
 VERDICTS = {"1": "好评", "0": "差评"}
 REVIEW_COLUMNS = {".csv": "review", ".tsv": "text_a"}
-FAITHFUL = 3  # of 5; LCSTS's authors score only the summaries that their annotators rated this or higher
+MIN_RATING = 3  # of 5; LCSTS's authors score only the summaries that their annotators rated this or higher
 ENGLISH = "newstest2019-src.eng.txt"
 
 
@@ -39,7 +39,7 @@ def lcsts(path: epath.Path) -> Iterable[Item]:
         if not block.rstrip().endswith("</doc>"):
             raise ValueError("it does not end with </doc>")
         tags = {tag: text.strip() for tag, text in re.findall(r"(?s)<(\w+)>(.*?)</\1>", block)}
-        if int(tags.get("human_label", FAITHFUL)) >= FAITHFUL:
+        if int(tags.get("human_label", MIN_RATING)) >= MIN_RATING:
             yield Item(name, {"passage": tags["short_text"]}, [tags["summary"]])
 
     return items_of(path, _blocks(lines_of(path)), convert)

@@ -16,7 +16,7 @@ from pangu_jax.evaluation.readers.records import (
     unsegmented,
 )
 
-_STAND_INS = ("FAKE_ANSWER", "no_answer")  # CLUE's for a hidden answer, and WebQA's for none
+_PLACEHOLDERS = ("FAKE_ANSWER", "no_answer")  # CLUE's for a hidden answer, and WebQA's for none
 
 
 def spans(path: epath.Path) -> Iterable[Item]:
@@ -84,4 +84,4 @@ def _answers(answers: Iterable[object]) -> list[str]:
     if isinstance(answers, str):
         raise ValueError("the answers must be a list")
     texts = (str(answer).strip() for answer in answers if answer is not None)
-    return list(dict.fromkeys(text for text in texts if text and not text.startswith(_STAND_INS)))
+    return list(dict.fromkeys(text for text in texts if text and not text.startswith(_PLACEHOLDERS)))
