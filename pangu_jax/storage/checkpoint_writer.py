@@ -1,23 +1,19 @@
-"""Writes checkpoints in the background, through Orbax."""
+"""Writes checkpoints in the background, through Orbax. The training thread makes no request to storage."""
 
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 
 from input_pipeline.io.errors import UserError
 from pangu_jax.storage.checkpoints import Checkpoints
-from pangu_jax.storage.zarr_tensor import ZarrTensor
-from partitioning.stacks import Blocks
+from pangu_jax.storage.shard_writer import ShardWriter
 
-WRITER_THREADS = 4
 SAVE_SECONDS = 2 * 3600
 # Orbax warns at each save that two of its features are off. Both are off on purpose.
 EXPECTED_WARNINGS = ("No jax.Array in TypeHandlerRegistry", "Skipping merge of OCDBT")
@@ -38,31 +34,24 @@ logging.getLogger("absl").addFilter(_is_news)
 class CheckpointWriter:
     """Every host makes the same calls. Leaving the `with` block waits for the last save, unless by Ctrl-C."""
 
-    def __init__(self, checkpoints: Checkpoints, keep: int) -> None:
-        self._checkpoints, self._keep = checkpoints, keep
-        self._threads = ThreadPoolExecutor(WRITER_THREADS)
+    def __init__(
+        self, checkpoints: Checkpoints, keep: int, before_each: Callable[[], None] = lambda: None
+    ) -> None:
+        """`before_each` runs in the background too. If it raises, that save does not begin."""
+        self._checkpoints, self._keep, self._before_each = checkpoints, keep, before_each
         self._saver, self._pruner = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self._abandoned = threading.Event()
-        handler = _LeafHandler(self._threads, self._abandoned)
-        registry = ocp.type_handlers.create_type_handler_registry((_Leaf, handler))
-        self._orbax = ocp.AsyncCheckpointer(
-            ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, type_handler_registry=registry),
-            async_options=ocp.options.AsyncOptions(SAVE_SECONDS, create_directories_asynchronously=False),
-            # A commit file, and no rename, marks the end: that works on disks and object stores alike.
-            temporary_path_class=ocp.path.atomicity.CommitFileTemporaryPath,
-        )
 
     def save(self, step: int, tensors: Mapping[str, Any], validation_loss: float | None = None) -> None:
         """A tensor is this host's `Blocks` of it, or anything that `np.asarray` reads in its turn."""
         self.wait()
-        leaves = {name: _Leaf(tensor) for name, tensor in tensors.items()}
-        notes = {"validation_loss": validation_loss}
-        path, arguments = self._checkpoints.path_of(step), ocp.args.PyTreeSave(leaves)
-        begin = partial(self._orbax.save, path, arguments, custom_metadata=notes)
-        if jax.process_count() > 1:  # its barriers between hosts must keep their place among the steps
-            begin()
-        self._saving = self._saver.submit(self._finish, begin if jax.process_count() == 1 else None)
+        self._saving = self._saver.submit(self._save, step, dict(tensors), validation_loss)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether `wait` would raise now."""
+        return bool(self._saving and self._saving.done() and self._saving.exception())
 
     def wait(self) -> None:
         """Until the last save is committed. Pruning goes on in the background."""
@@ -75,20 +64,25 @@ class CheckpointWriter:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        with self._pruner, self._threads, closing(self._orbax), self._saver:
+        with self._pruner, self._saver:
             try:
                 if kind is not KeyboardInterrupt:
                     self.wait()
             finally:
                 self._abandoned.set()
 
-    def _finish(self, begin: Callable[[], None] | None) -> None:
+    def _save(self, step: int, tensors: dict[str, Any], validation_loss: float | None) -> None:
+        self._before_each()
+        path = self._checkpoints.path_of(step)
+        shards, names = (
+            ShardWriter(path, self._abandoned),
+            ocp.args.PyTreeSave(dict.fromkeys(tensors, _Leaf())),
+        )
         try:
-            if begin:
-                begin()
-            self._orbax.wait_until_finished()
+            with closing(_checkpointer(lambda: shards.write(tensors), shards.merge)) as orbax:
+                orbax.save(path, names, custom_metadata={"validation_loss": validation_loss})
         except (UserError, OSError):
-            if begin:  # the next try needs the room
+            if jax.process_count() == 1 and not self._abandoned.is_set():  # the next try needs the room
                 with suppress(OSError):
                     self._checkpoints.remove_unfinished()
             raise
@@ -103,36 +97,34 @@ class CheckpointWriter:
 
 
 class _Leaf:
-    def __init__(self, tensor: Any) -> None:
-        self._tensor = tensor
-
-    def write(self, target: ZarrTensor) -> None:
-        tensor, self._tensor = self._tensor, None  # the host copy goes as soon as it is stored
-        if not isinstance(tensor, Blocks):
-            values = np.asarray(tensor)
-            tensor = Blocks(values.shape, values.shape, [((), values)] if jax.process_index() == 0 else [])
-        if tensor.own:
-            target.write(*tensor)
+    """Stands for a tensor in the tree that Orbax describes in `_METADATA`."""
 
 
-class _LeafHandler(ocp.type_handlers.NumpyHandler):
+class _Handler(ocp.type_handlers.NumpyHandler):
     """Orbax's own handler takes whole device arrays, but ours are stacks, to be stored a layer at a time."""
 
-    def __init__(self, threads: ThreadPoolExecutor, abandoned: threading.Event) -> None:
+    def __init__(self, write: Callable[[], None]) -> None:
         super().__init__()
-        self._threads, self._abandoned = threads, abandoned
-
-    def _write(self, leaf: _Leaf, target: ZarrTensor) -> None:
-        if self._abandoned.is_set():  # not by cancelling the futures: Orbax would commit all the same
-            raise UserError(f"{target.path.parent} was not finished")
-        leaf.write(target)
+        self._write = write
 
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
-        targets = (ZarrTensor(info.parent_dir / info.name) for info in infos)
-        return [
-            self._threads.submit(self._write, leaf, target)
-            for leaf, target in zip(values, targets, strict=True)
-        ]
+        self._write()
+        return []
 
     def memory_size(self, values: Sequence[Any]) -> Sequence[tuple[int, int]]:
         return [(0, 0)] * len(values)  # only for Orbax's statistics
+
+
+def _checkpointer(write: Callable[[], None], before_commit: Callable[[], None]) -> ocp.AsyncCheckpointer:
+    registry = ocp.type_handlers.create_type_handler_registry((_Leaf, _Handler(write)))
+    # With the hosts named, Orbax's barriers use the coordinator. On the devices they would cross the steps'.
+    hosts = ocp.options.MultiprocessingOptions(active_processes=set(range(jax.process_count())))
+    return ocp.AsyncCheckpointer(
+        ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True, type_handler_registry=registry),
+        async_options=ocp.options.AsyncOptions(
+            SAVE_SECONDS, post_finalization_callback=before_commit, create_directories_asynchronously=False
+        ),
+        multiprocessing_options=hosts,
+        # A commit file, and no rename, marks the end: that works on disks and object stores alike.
+        temporary_path_class=ocp.path.atomicity.CommitFileTemporaryPath,
+    )

@@ -1,8 +1,7 @@
 """A run's checkpoints: which there are, what they hold, and which to keep.
 
-A checkpoint is `checkpoints/STEP/`, and counts only once Orbax has put its commit file there. Its tensors
-are `weights.NAME`, `first_moment.NAME`, `second_moment.NAME`, and the scalars `optimizer.count`,
-`loss_scale.scale` and `loss_scale.calm_steps`.
+A checkpoint is `checkpoints/STEP/`, and counts only once Orbax has put its commit file there. It maps names
+to tensors, and neither depends on the plan. Reading single tensors needs neither Orbax nor JAX.
 """
 
 import fcntl
@@ -10,7 +9,7 @@ import json
 import logging
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,9 +20,11 @@ from etils import epath
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
-from pangu_jax.storage.zarr_tensor import DamagedError, ZarrTensor
+from pangu_jax.storage.key_value_store import DamagedError, explaining, new_context, open_database, open_files
+from pangu_jax.storage.zarr_tensor import ZarrTensor
 
 COMMIT_FILE = "commit_success.txt"
+METADATA_ERRORS = (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError)
 
 logger = logging.getLogger(__name__)
 
@@ -48,15 +49,22 @@ class Checkpoint:
             logger.warning("%s", error)
             return None
 
+    @property
+    def names(self) -> Collection[str]:
+        return self._metadata[0]
+
     @cached_property
-    def names(self) -> list[str]:
-        with self._reading(), _json_in(self.path / "_METADATA") as metadata:
-            return [str(leaf["key_metadata"][0]["key"]) for leaf in metadata["tree_metadata"].values()]
+    def store(self) -> Any:
+        return (open_database if self._metadata[1] else open_files)(self.path, new_context())
+
+    def require(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.names:
+                raise UserError(f"{self.path} lacks the tensor {name}")
 
     def tensor(self, name: str) -> ZarrTensor:
-        if name not in self.names:
-            raise UserError(f"{self.path} lacks the tensor {name}")
-        return ZarrTensor(self.path / name, self._reading)
+        self.require([name])
+        return ZarrTensor(self.store, name, self.reading)
 
     def group(self, group: str) -> dict[str, ZarrTensor]:
         """The tensors `group.NAME`, by NAME."""
@@ -64,9 +72,11 @@ class Checkpoint:
         return {name.removeprefix(f"{group}."): self.tensor(name) for name in names}
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def reading(self, name: str) -> Iterator[None]:
+        """Tells damage from pruning, and both from a store that does not answer."""
         try:
-            yield
+            with explaining("read", f"{self.path}/{name}"):
+                yield
         except DamagedError:
             if (self.path / COMMIT_FILE).exists():
                 raise
@@ -74,6 +84,16 @@ class Checkpoint:
                 f"{self.path} was removed while it was being read, as a run that is still training does "
                 "with its older checkpoints; try again, or raise the run's train.keep_checkpoints"
             ) from None
+
+    @cached_property
+    def _metadata(self) -> tuple[Collection[str], bool]:
+        """The names, and whether the tensors are in a database, as they are from format version 2 on."""
+        with self.reading("_METADATA"), _json_in(self.path / "_METADATA") as metadata:
+            tree = metadata["tree_metadata"]
+            names = {leaf["key_metadata"][0]["key"]: key for key, leaf in tree.items()}
+            if any(key != str((name,)) for name, key in names.items()):  # the file has no checksum
+                raise ValueError("a name differs from its key")
+            return names.keys(), metadata["use_ocdbt"]
 
 
 @dataclass(frozen=True)
@@ -137,7 +157,7 @@ def _json_in(file: epath.Path) -> Iterator[Any]:
     """A field that the block does not find is damage too."""
     try:
         yield json.loads(file.read_bytes())
-    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+    except METADATA_ERRORS:
         raise DamagedError(f"{file} is damaged") from None
 
 

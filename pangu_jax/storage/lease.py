@@ -1,4 +1,4 @@
-"""One writer at a time in an object store, which has no locks.
+"""One writer at a time where there are no locks: in an object store, or on a file system without `flock`.
 
 Each writer creates the next numbered object, which the store lets only one do, and keeps writing the time
 into it. The highest number holds the lease, until it is given up or no longer renewed.
@@ -9,12 +9,15 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import fsspec
 from etils import epath
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.storage import sizes_in
+from input_pipeline.io.files import is_remote
+from input_pipeline.io.output import write_whole
+from input_pipeline.io.storage import make_folder, sizes_in
 
 RENEW_SECONDS, EXPIRY_SECONDS = 10.0, 45.0
 GIVEN_UP = b"0"
@@ -25,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Lease:
     def __init__(self, run: epath.Path) -> None:
         self._run, self._folder = run, run / ".lease"
-        self._store = fsspec.filesystem(str(run).partition("://")[0])
+        self._store = fsspec.filesystem(str(run).partition("://")[0] if is_remote(run) else "file")
         self._number = 0
 
     @contextmanager
@@ -34,10 +37,8 @@ class Lease:
         if self._number and self._is_renewed():
             raise UserError(f"another process is training in {self._run}")
         self._number += 1
-        try:
-            self._write(_now(), mode="create")
-        except FileExistsError:
-            raise UserError(f"another process is training in {self._run}") from None
+        if not self._create():
+            raise UserError(f"another process is training in {self._run}")
         done = threading.Event()
         renewer = threading.Thread(target=self._renew, args=[done], daemon=True)
         renewer.start()
@@ -54,11 +55,12 @@ class Lease:
 
     def _is_renewed(self) -> bool:
         seen = self._read()
-        left = min(float(seen) + EXPIRY_SECONDS - time.time(), EXPIRY_SECONDS)  # clocks may differ
-        if left > 0:
-            logger.info("waiting up to %.0f s to see whether the last trainer has ended", left)
-        expiry = time.monotonic() + left
-        while time.monotonic() < expiry:
+        if seen == GIVEN_UP:
+            return False
+        # An old time proves nothing by itself: clocks may differ, or an outage may have just ended.
+        left = min(max(float(seen) + EXPIRY_SECONDS - time.time(), 2 * RENEW_SECONDS), EXPIRY_SECONDS)
+        logger.info("waiting up to %.0f s to see whether the last trainer has ended", left)
+        for _ in range(round(10 * left / RENEW_SECONDS)):  # time spent on retries does not count
             time.sleep(RENEW_SECONDS / 10)
             if (latest := self._read()) != seen:
                 return latest != GIVEN_UP
@@ -75,11 +77,31 @@ class Lease:
         return max((int(name) for name in sizes_in(self._folder) if name.isdecimal()), default=0)
 
     def _read(self) -> bytes:
-        content = self._store.cat_file(f"{self._folder}/{self._number}")
+        content = self._store.cat_file(str(self._file))
         return content if content.replace(b".", b"", 1).isdigit() else GIVEN_UP
 
-    def _write(self, content: bytes, mode: str = "overwrite") -> None:
-        self._store.pipe_file(f"{self._folder}/{self._number}", content, mode=mode)
+    def _create(self) -> bool:
+        stamp = _now()
+        try:
+            if is_remote(self._run):
+                self._store.pipe_file(str(self._file), stamp, mode="create")
+            else:
+                make_folder(self._folder)
+                with Path(self._file).open("xb") as file:
+                    file.write(stamp)
+        except FileExistsError:
+            return self._read() == stamp  # our own request, repeated because its answer was lost
+        return True
+
+    def _write(self, content: bytes) -> None:
+        if is_remote(self._run):
+            self._store.pipe_file(str(self._file), content)
+        else:
+            write_whole(self._file, content)
+
+    @property
+    def _file(self) -> epath.Path:
+        return self._folder / str(self._number)
 
 
 def _now() -> bytes:

@@ -9,7 +9,7 @@ from input_pipeline.io.errors import UserError
 from input_pipeline.io.output import write_whole
 from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SPECIAL_IDS = {"end_id": int | None, "pad_id": int | None}
 
 

@@ -1,11 +1,11 @@
 """A run folder: `run.json`, the tokenizer, checkpoints, `metrics.jsonl` and TensorBoard events."""
 
+import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
-
-import filelock
 
 from input_pipeline.dataset.rows import Reading
 from input_pipeline.io.errors import UserError
@@ -58,7 +58,7 @@ class RunFolder:
         self.prompt_file = self.path / "prompt.safetensors"
         self.base = self.path / "base"
         self.report = self.path / "report.json"
-        self._lease = Lease(self.path) if is_remote(self.path) else None
+        self._lease: Lease | None = None
 
     def exists(self) -> bool:
         return (self.path / MANIFEST).exists()
@@ -120,17 +120,23 @@ class RunFolder:
         self.check_is_ours()
         make_folder(self.path)
         (self.path / CLAIM).write_text("")
-        if self._lease:
-            with self._lease.held():
-                yield
-            return
-        try:
-            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(f"another process is training in {self.path}") from None
-        with held:
+        with ExitStack() as stack:
+            if is_remote(self.path) or not self._lock(stack):
+                self._lease = Lease(self.path)
+                stack.enter_context(self._lease.held())
             yield
 
     def confirm_claim(self) -> None:
         if self._lease:
             self._lease.confirm()
+
+    def _lock(self, stack: ExitStack) -> bool:
+        """False where the file system has no locks, as Lustre has none when it is mounted `noflock`."""
+        file = stack.enter_context(Path(self.path / ".lock").open("ab"))  # noqa: SIM115
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another process is training in {self.path}") from None
+        except OSError:
+            return False
+        return True

@@ -59,9 +59,9 @@ def run_steps(
                 validation = monitor.catch_up(partial(validate, state))
 
             stop, overdue = ballot.any(stop_request.is_set, time.monotonic() > next_save)
-            if stop or overdue or step % train.checkpoint_every == 0 or step == steps[-1]:
+            is_due = overdue or step % train.checkpoint_every == 0 or step == steps[-1]
+            if stop or is_due or writer.has_failed:
                 monitor.catch_up()  # raises if the loss is not finite
-                monitor.make_durable()
                 _save(writer, trainer, state, step, validation)
                 next_save = time.monotonic() + train.checkpoint_minutes * 60
                 monitor.restart_clock()

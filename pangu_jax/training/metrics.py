@@ -6,6 +6,8 @@ import math
 import os
 import struct
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +45,10 @@ class MetricsFiles:
         self._events.append(_event(step=line["step"], summary=Summary(value=scalars)))
 
     def make_durable(self) -> None:
-        self._run.confirm_claim()  # this comes before every save
-        self._lines.append(b"", durably=True)
-        self._events.append(b"", durably=True)
+        """Comes before every save, in the checkpoint writer's thread."""
+        self._run.confirm_claim()
+        self._lines.make_durable()
+        self._events.make_durable()
 
 
 class GrowingFile:
@@ -56,27 +59,33 @@ class GrowingFile:
 
     def __init__(self, path: epath.Path, start: bytes) -> None:
         self._path, self._held = path, bytearray(start if is_remote(path) else b"")
-        self._warned = False
+        self._warned, self._stored_bytes = False, len(start)
         write_whole(path, start)
 
-    def append(self, content: bytes, durably: bool = False) -> None:
+    def append(self, content: bytes) -> None:
         self._held += content
-        try:
+        if not is_remote(self._path):
+            with self._warning_on_failure(), Path(self._path).open("ab", buffering=0) as file:
+                while self._held:
+                    del self._held[: file.write(self._held)]
+
+    def make_durable(self) -> None:
+        with self._warning_on_failure():
             if not is_remote(self._path):
-                self._append_held(durably)
-            elif durably:
-                write_whole(self._path, bytes(self._held))
+                with Path(self._path).open("ab") as file:
+                    os.fsync(file.fileno())
+            elif len(content := bytes(self._held)) > self._stored_bytes:
+                write_whole(self._path, content)
+                self._stored_bytes = len(content)
+
+    @contextmanager
+    def _warning_on_failure(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, UserError) as error:
             if not self._warned:
                 logger.warning("cannot write %s for now: %s", self._path, getattr(error, "strerror", error))
             self._warned = True
-
-    def _append_held(self, durably: bool) -> None:
-        with Path(self._path).open("ab", buffering=0) as file:
-            while self._held:
-                del self._held[: file.write(self._held)]
-            if durably:
-                os.fsync(file.fileno())
 
 
 def _event(**fields: Any) -> bytes:

@@ -3,9 +3,9 @@
 import logging
 
 from input_pipeline.io.errors import UserError
+from pangu_jax.storage.key_value_store import DamagedError
 from pangu_jax.storage.model_folder import StoredModel
 from pangu_jax.storage.run_folder import RunFolder
-from pangu_jax.storage.zarr_tensor import DamagedError
 from pangu_jax.training.preflight import few_hosts, on_every_host
 from pangu_jax.training.saved_state import from_checkpoint
 from pangu_jax.training.step import Trainer, TrainState

@@ -34,6 +34,7 @@ from pangu_jax.training.step import Trainer, TrainState
 from pangu_jax.training.stopping import StopRequest
 from pangu_jax.tuning.mixture import TuningData
 from pangu_jax.tuning.report import Report
+from partitioning.hosts import drop_unshared_compilation_cache, join_cluster
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
 
@@ -43,7 +44,9 @@ logger = logging.getLogger(__name__)
 def train(
     config: Config, workdir: PathLike, *, stop_at: int | None = None, resume_from: int | None = None
 ) -> int:
+    join_cluster()
     use_compilation_cache()
+    drop_unshared_compilation_cache()
     run, first_host = RunFolder(workdir), jax.process_index() == 0
     with preflight.on_every_host("read the run and its data"):
         run.check_is_ours()
@@ -90,7 +93,8 @@ def train(
                 resume.rewind(run, start)
                 run.write(record)
             monitor = stack.enter_context(closing(Monitor(run, config, start)))
-        writer = stack.enter_context(CheckpointWriter(run.checkpoints, config.train.keep_checkpoints))
+        keep = config.train.keep_checkpoints
+        writer = stack.enter_context(CheckpointWriter(run.checkpoints, keep, monitor.make_durable))
         reached = start
         if steps := range(start + 1, end + 1):
             reached, state = run_steps(trainer, state, data, steps, monitor, writer, stop_request)

@@ -8,10 +8,11 @@ import numpy as np
 
 from input_pipeline.io.errors import UserError
 from pangu_jax.model.weights import stored_names
+from pangu_jax.storage.checkpoint_reader import restore
 from pangu_jax.storage.checkpoints import Checkpoint
 from pangu_jax.training.step import Trainer, TrainState
 from partitioning.optimizer_state import StateArray, map_state
-from partitioning.stacks import assemble, copy_to_host
+from partitioning.stacks import Blocks, HostShards, copy_to_host
 from partitioning.trainable import select
 
 # AdamW's and Muon's state has names of its own, so that a new optax cannot change the format.
@@ -34,23 +35,32 @@ def from_checkpoint(
     trainer: Trainer, checkpoint: Checkpoint, frozen: Mapping[str, Any] | None = None
 ) -> TrainState:
     """`frozen` has the weights that the checkpoint leaves out."""
-    placement, stored = trainer.placement, {f"weights.{name}": x for name, x in (frozen or {}).items()}
-    stored |= {name: checkpoint.tensor(name) for name in checkpoint.names}
-    wanted = jax.tree.leaves(
-        map_state(lambda x, _: _names(trainer, x), trainer.state_shapes, placement.specs)
-    )
-    if odd := sorted(stored.keys() ^ set(wanted)):
-        has = f"has {odd[0]}, which this run does not" if odd[0] in stored else f"lacks the tensor {odd[0]}"
-        raise UserError(f"{checkpoint.path} {has}; resume with the model and optimizer that wrote it")
+    placement, base = trainer.placement, {f"weights.{name}": x for name, x in (frozen or {}).items()}
+    targets: dict[str, Blocks] = {}
 
-    def place(array: StateArray, like: Any) -> jax.Array:
-        tensors = [stored[name] for name in _names(trainer, array)]
+    def allocate(array: StateArray, like: Any) -> HostShards | np.ndarray:
         if array.spec:
-            return assemble(placement, array.spec, tensors, like.dtype)
-        value = np.asarray(tensors[0], like.dtype)
-        return jax.make_array_from_callback(like.shape, placement.everywhere, lambda _: value)
+            shards = HostShards(placement, array.spec, like.dtype)
+            targets.update(zip(_names(trainer, array), shards.tensors, strict=True))
+            return shards
+        whole = np.zeros(like.shape, like.dtype)
+        targets[_names(trainer, array)[0]] = Blocks(like.shape, like.shape, [((), whole)])
+        return whole
 
-    return map_state(place, trainer.state_shapes, placement.specs)
+    def to_devices(on_host: HostShards | np.ndarray) -> jax.Array:
+        if isinstance(on_host, HostShards):
+            return on_host.to_devices()
+        return jax.make_array_from_callback(on_host.shape, placement.everywhere, lambda _: on_host)
+
+    state = map_state(allocate, trainer.state_shapes, placement.specs)
+    if odd := sorted({*checkpoint.names, *base} ^ targets.keys()):
+        has = f"lacks the tensor {odd[0]}" if odd[0] in targets else f"has {odd[0]}, which this run does not"
+        raise UserError(f"{checkpoint.path} {has}; resume with the model and optimizer that wrote it")
+    for name, tensor in base.items():
+        targets.pop(name).fill(tensor)
+    restore(checkpoint, targets)
+    targets.clear()  # so that each weight's host copy goes once it is on the devices
+    return jax.tree.map(to_devices, state)
 
 
 def _names(trainer: Trainer, array: StateArray) -> list[str]:

@@ -9,7 +9,7 @@ import pytest
 from input_pipeline.dataset import prepared
 from input_pipeline.io.files import as_path
 from tests.commands import here
-from tests.formats.write import MODELS, VERSION, logprobs_of
+from tests.formats.write import COMPRESSED, MODELS, VERSION, logprobs_of
 from tests.input_pipeline.texts import texts_in
 from tests.runs import losses
 
@@ -23,14 +23,24 @@ def expected(request, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_model_gives_the_scores_that_it_gave(expected, model):
+    if model not in expected["logprobs"]:
+        pytest.skip("this version had no such model")
     assert logprobs_of(model) == pytest.approx(
-        expected["logprobs"][model], abs=1e-4 if "run" in model else 0.02
+        expected["logprobs"][model], abs=0.02 if model in COMPRESSED else 1e-4
     )
 
 
 def test_a_run_goes_on_as_it_would_have(expected):
     here("train", "--workdir=run", "--config.train.dtype=float32")
     assert losses(Path("run")) == pytest.approx(expected["losses"], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("expected", range(2, VERSION + 1), indirect=True)
+def test_a_continued_run_and_one_with_its_own_optimizer_go_on_too(expected):
+    for name, run in expected["other_runs"].items():
+        here("train", f"--workdir={name}", *run["flags"])
+        assert losses(Path(name)) == pytest.approx(run["losses"], abs=1e-4)
 
 
 def test_prepared_data_holds_its_documents(expected):

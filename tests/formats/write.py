@@ -18,11 +18,25 @@ from tests.runs import SMALL_RUN, losses
 
 VERSION = max(FORMAT_VERSION, prepared.FORMAT)
 COMPRESSED = ("float16", "int8", "int4")
-MODELS = ("run", *COMPRESSED, "run --prompt_vectors=prompt.safetensors")
+MODELS = ("run", *COMPRESSED, "run --prompt_vectors=prompt.safetensors", "prompted")
+LION = """import optax
+from pangu_jax.config import Config, OptimizerConfig
+
+config = Config(optimizer=OptimizerConfig(transform=lambda rate: optax.lion(rate)))
+"""
 
 
 def logprobs_of(model):
     return json.loads(here("score", *f"--model={model}".split(), "--input=text.jsonl"))["logprobs"]
+
+
+def stop_halfway(workdir, *flags):
+    """Returns the losses that the run would have had without the stop."""
+    here(*flags, f"--workdir={workdir}", "--stop_at=4")
+    here(*flags, "--workdir=unbroken")
+    found = losses(Path("unbroken"))
+    shutil.rmtree("unbroken")
+    return found
 
 
 def write_folders():
@@ -35,19 +49,23 @@ def write_folders():
         "--out=data",
     )
     fields = SMALL_RUN | {"data.sources": "data", "train.steps": 8, "optimizer.learning_rate": 0.03}
-    flags = ["--config=tiny", *(f"--config.{name}={value}" for name, value in fields.items())]
-    here(*flags, "--workdir=unbroken")
-    here(*flags, "--workdir=run", "--stop_at=4")
+    fields["model.vocab_size"] = 300
+    flags = [f"--config.{name}={value}" for name, value in fields.items()]
+    Path("lion.py").write_text(LION)
+    expected = {"losses": stop_halfway("run", "--config=tiny", *flags)}
+    others = {"lion": ["--config=lion.py"], "continued": ["--config=tiny", "--config.train.init_from=run"]}
+    expected["other_runs"] = {
+        name: {"flags": own + flags, "losses": stop_halfway(name, *own, *flags)}
+        for name, own in others.items()
+    }
     for kind in COMPRESSED:
         here("compress", "--model=run", f"--to={kind}", f"--out={kind}")
     pairs = write(Path("pairs.csv"), "prompt,completion\n" + "".join(f"{x[0]},{x[1]}\n" for x in documents))
     prompt = "--method=prompt", "--config.tune.prompt_length=2", "--config.train.steps=2"
     here("tune", "--model=run", f"--input={pairs}", "--workdir=prompted", *prompt)
-    shutil.move("prompted/prompt.safetensors", ".")
-    expected = {"losses": losses(Path("unbroken")), "logprobs": {name: logprobs_of(name) for name in MODELS}}
+    shutil.copy("prompted/prompt.safetensors", ".")
+    expected["logprobs"] = {name: logprobs_of(name) for name in MODELS}
     Path("expected.json").write_text(json.dumps(expected, indent=1))
-    shutil.rmtree("unbroken")
-    shutil.rmtree("prompted")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from pangu_jax.training import recipe
 from tests import commands
 from tests.ascend_bridge.runs import assert_identical, exported, metrics_of, plan_of
 from tests.models import small_config
+from tests.runs import damage
 
 SPLIT = {"data": 2, "tensor": 2, "pipeline": 2, "microbatches": 2, "interleave": 1, "optimizer_shard": True}
 
@@ -123,8 +124,8 @@ def test_a_changed_recipe_and_a_used_folder_are_refused(run, export, tmp_path):
 
 def test_a_failure_half_way_leaves_nothing(run, tmp_path):
     broken = shutil.copytree(run, tmp_path / "run")
-    (broken / "checkpoints/3/weights.layers.1.ffn_up.kernel/zarr.json").with_name("c.0.0").write_bytes(b"cut")
-    with pytest.raises(UserError, match=r"layers\.1\.ffn_up\.kernel is damaged"):
+    damage(broken / "checkpoints/3", "cut")
+    with pytest.raises(UserError, match=r"checkpoints/3/weights\.\S+ is damaged"):
         export_hf(open_model(broken), epath.Path(tmp_path / "out"))
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 

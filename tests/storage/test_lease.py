@@ -1,5 +1,9 @@
 """Two trainers on one run folder in an object store. The quick tests use a store in memory."""
 
+import errno
+import fcntl
+import itertools
+import shutil
 import subprocess
 import sys
 import uuid
@@ -10,6 +14,7 @@ import pytest
 from input_pipeline.io.errors import UserError
 from pangu_jax.storage import lease
 from pangu_jax.storage.lease import Lease
+from pangu_jax.storage.run_folder import RunFolder
 from tests.commands import ROOT, environment
 from tests.input_pipeline.object_stores import emulated_gcs, emulated_s3
 
@@ -56,6 +61,42 @@ def test_a_wrong_clock_or_a_damaged_lease_does_not_block_the_run(run, monkeypatc
     fsspec.filesystem("memory").pipe_file(run / ".lease/7", content)
     with (ours := Lease(run)).held():
         ours.confirm()
+
+
+def test_a_live_trainer_whose_clock_is_far_behind_is_not_replaced(run, monkeypatch):
+    ticks, read = itertools.count(1), Lease._read
+    monkeypatch.setattr(lease, "_now", lambda: b"%d" % next(ticks))
+    monkeypatch.setattr(Lease, "_renew", lambda *_: None)
+    first, second = Lease(run), Lease(run)
+    monkeypatch.setattr(second, "_read", lambda: (first._write(lease._now()), read(second))[1])
+    with first.held(), pytest.raises(UserError, match="another process is training"), second.held():
+        pass
+
+
+def test_a_request_whose_answer_was_lost_still_takes_the_lease(run, monkeypatch):
+    store = fsspec.filesystem("memory")
+    pipe_file = store.pipe_file
+    monkeypatch.setattr(store, "pipe_file", lambda *x, **mode: [pipe_file(*x, **mode) for _ in range(2)])
+    with (ours := Lease(run)).held():
+        ours.confirm()
+
+
+def test_without_flock_a_second_trainer_is_refused_and_a_crash_does_not_lock_the_run(
+    run, tmp_path, monkeypatch
+):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    with RunFolder(tmp_path / "run").claimed():
+        with pytest.raises(UserError, match="another process is"), RunFolder(tmp_path / "run").claimed():
+            pass
+        crashed = shutil.copytree(
+            tmp_path / "run", tmp_path / "crashed", ignore=shutil.ignore_patterns("*.partial")
+        )
+        monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.05)
+        with (again := RunFolder(crashed)).claimed():
+            again.confirm_claim()
 
 
 TWO_TRAINERS = """

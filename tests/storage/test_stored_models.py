@@ -1,21 +1,14 @@
 import json
-import shutil
 
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
 
 from input_pipeline.io.errors import UserError
 from pangu_jax.storage import model_folder
-from pangu_jax.storage.checkpoint_writer import CheckpointWriter
 from pangu_jax.storage.model_folder import open_model, write_model
-from pangu_jax.storage.run_folder import RunFolder
-from pangu_jax.training.saved_state import from_checkpoint, to_tensors
-from partitioning.plan import Plan
 from tests import reference
-from tests.models import SMALL, trainer_for
-from tests.runs import stored
+from tests.models import SMALL
 
 WEIGHTS = reference.random_weights(SMALL)
 
@@ -54,41 +47,6 @@ def test_damage_and_a_newer_format_are_named(tmp_path):
         with pytest.raises(UserError, match=f"{file} is truncated"):
             open_model(folder)
     manifest = folder / "model.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(UserError, match="format version 99"):
         open_model(folder)
-
-
-@pytest.mark.parametrize("damage", ["flip", "cut", "lose"])
-def test_a_damaged_checkpoint_block_is_never_read_as_numbers(unbroken, tmp_path, damage):
-    run = shutil.copytree(unbroken, tmp_path / "run")
-    block = run / "checkpoints/15/weights.word_embedding/c.0.0"
-    content = block.read_bytes()
-    block.unlink()
-    if damage != "lose":
-        block.write_bytes(content[:100] if damage == "cut" else bytes([content[0] ^ 1]) + content[1:])
-    with pytest.raises(UserError, match=r"weights\.word_embedding is damaged"):
-        np.asarray(open_model(run).weights["word_embedding"])
-
-
-def test_orbax_reads_a_checkpoint_by_itself(unbroken):
-    np.testing.assert_equal(ocp.PyTreeCheckpointer().restore(unbroken / "checkpoints/15"), stored(unbroken))
-
-
-@pytest.mark.parametrize(
-    "plan", [Plan(data=2, tensor=2, pipeline=2, optimizer_shard=True), Plan(data=2, tensor=2)]
-)
-def test_a_checkpoint_does_not_depend_on_the_plan(unbroken, tmp_path, plan):
-    source, copy = RunFolder(unbroken), RunFolder(tmp_path)
-    trainer = trainer_for(source.read().config, plan)
-    with CheckpointWriter(copy.checkpoints, keep=1) as writer:
-        writer.save(15, to_tensors(trainer, from_checkpoint(trainer, source.checkpoints.open())))
-    np.testing.assert_equal(stored(tmp_path), stored(unbroken))
-
-
-def test_the_newest_and_the_best_are_kept(tmp_path):
-    checkpoints = RunFolder(tmp_path).checkpoints
-    with CheckpointWriter(checkpoints, keep=2) as writer:
-        for step, loss in enumerate([3.0, 1.0, None, 2.0, 2.5, None], 1):
-            writer.save(step, {"weights.x": np.zeros(2, np.float32)}, loss)
-    assert checkpoints.steps() == [2, 5, 6]

@@ -13,7 +13,7 @@ from input_pipeline.dataset.training_data import TrainingData
 from input_pipeline.io.errors import UserError
 from pangu_jax.storage.checkpoints import Checkpoints
 from pangu_jax.storage.model_folder import open_model
-from pangu_jax.storage.zarr_tensor import ZarrTensor
+from pangu_jax.storage.shard_writer import ShardWriter
 from pangu_jax.training import loop
 from pangu_jax.training.monitor import Monitor
 from tests.runs import damage, metrics, run_config, saved_steps, stored
@@ -46,7 +46,7 @@ def signal_during_the_save(monkeypatch):
     """Sends the signals once the loop has ended, and holds the save back until each has been handled."""
 
     def arrange(*numbers):
-        ended, run_steps, once = threading.Event(), loop.run_steps, threading.Lock()
+        ended, run_steps = threading.Event(), loop.run_steps
 
         def steps_then_signals(*args):
             result = run_steps(*args)
@@ -58,12 +58,8 @@ def signal_during_the_save(monkeypatch):
                 threading.Timer(0.3, ended.set).start()
             return result
 
-        def hold(*_):
-            with once:
-                ended.wait()
-
         monkeypatch.setattr("pangu_jax.training.run.run_steps", steps_then_signals)
-        before_each(monkeypatch, ZarrTensor, "write", hold)
+        before_each(monkeypatch, ShardWriter, "write", lambda *_: ended.wait())
 
     return arrange
 
@@ -145,13 +141,13 @@ def test_a_validation_that_fails_stops_the_run_after_a_save(train_on, tmp_path, 
 
 
 def test_a_save_that_fails_once_is_made_good_by_the_next(train_on, tmp_path, unbroken, monkeypatch, log):
-    def fail(tensor, *_):
-        if "/checkpoints/5" in str(tensor.path):
+    def fail(shards, *_):
+        if shards._path.name == "5":
             raise OSError(28, "No space left on device")
 
-    before_each(monkeypatch, ZarrTensor, "write", fail)
+    before_each(monkeypatch, ShardWriter, "merge", fail)
     assert train_on(1, run_config(), tmp_path) == 15
-    assert sorted(x.name for x in (tmp_path / "checkpoints").iterdir()) == ["10", "15"]
+    assert saved_steps(tmp_path)[-2:] == [10, 15] and not (tmp_path / "checkpoints/5").exists()
     assert "No space left" in log.text and metrics(tmp_path) == metrics(unbroken)
 
 

@@ -64,7 +64,7 @@ def test_stopping_at_and_between_passes_changes_nothing(train_on, tmp_path):
 def test_a_save_that_never_committed_is_not_a_checkpoint(train_on, copy, unbroken, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("pangu_jax"), "propagate", True)
     (copy / "checkpoints/15/commit_success.txt").unlink()
-    shutil.rmtree(copy / "checkpoints/15/weights.word_embedding")
+    shutil.rmtree(copy / "checkpoints/15/process_0")
     with (copy / "metrics.jsonl").open("a") as file:
         file.write('{"step": 16, "lo')
     with caplog.at_level(logging.INFO, "pangu_jax"):
