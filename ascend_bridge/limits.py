@@ -19,14 +19,14 @@ def checked_plan(hardware: str, model: ModelShape, parallel: Parallel, recipe: R
             f"MindSpore's pipeline needs a microbatch for each stage, but parallel.microbatches="
             f"{parallel.microbatches} is less than parallel.pipeline={parallel.pipeline}"
         )
-    fused = hardware == ASCEND_910B and _obstacle_to_fusing(model, recipe) is None
+    fused = hardware == ASCEND_910B and _why_no_flash_attention(model, recipe) is None
     return RunPlan(hardware=hardware, fused_attention=fused, model=model, parallel=parallel, recipe=recipe)
 
 
 def notes(plan: RunPlan) -> Iterator[str]:
     """Where the runner gives the same numbers as JAX by other means, at some cost in memory or time."""
     if plan.hardware == ASCEND_910B and not plan.fused_attention:
-        yield f"attention is not fused, since {_obstacle_to_fusing(plan.model, plan.recipe)}"
+        yield f"attention is not fused, since {_why_no_flash_attention(plan.model, plan.recipe)}"
     if plan.vocabulary_split != plan.parallel.tensor:
         yield f"the word embedding stays whole: parallel.tensor does not divide {plan.model.vocab_size:,} ids"
     if plan.parallel.optimizer_shard and plan.parallel.data > 1:
@@ -35,7 +35,7 @@ def notes(plan: RunPlan) -> Iterator[str]:
             yield f"no optimizer shard for {listed(whole)}: MindSpore needs the replicas to divide the rows"
 
 
-def _obstacle_to_fusing(model: ModelShape, recipe: Recipe) -> str | None:
+def _why_no_flash_attention(model: ModelShape, recipe: Recipe) -> str | None:
     head_size = model.hidden_size // model.num_heads
     if recipe.dtype == "float32":
         return "the kernel takes only float16 and bfloat16"

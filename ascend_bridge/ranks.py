@@ -1,4 +1,4 @@
-"""Cutting whole tensors into rank files, and joining them again."""
+"""Scattering whole tensors into rank files, and gathering them again."""
 
 import re
 from collections import defaultdict
@@ -18,14 +18,14 @@ from input_pipeline.io.errors import UserError
 
 
 def scatter(tensors: Mapping[str, LazyTensor], strategy: Strategy, path_of: Callable[[int], Path]) -> None:
-    """Write each rank's pieces. One whole tensor is in memory at a time."""
+    """Write each rank's shards. One whole tensor is in memory at a time."""
     declared: defaultdict[range, dict[str, tuple[Shape, np.dtype]]] = defaultdict(dict)
     for name, tensor in tensors.items():
         placement = strategy[name]
-        declared[placement.ranks][name] = (placement.layout.piece_shape(tensor.shape), tensor.dtype)
+        declared[placement.ranks][name] = (placement.layout.shard_shape(tensor.shape), tensor.dtype)
     writers = {
-        rank: SafetensorsWriter(path_of(rank), pieces, {"format": "ms"})
-        for ranks, pieces in declared.items()
+        rank: SafetensorsWriter(path_of(rank), shards, {"format": "ms"})
+        for ranks, shards in declared.items()
         for rank in ranks
     }
     for name, tensor in tqdm(tensors.items(), "writing ranks", unit=" tensors", disable=None, leave=False):
@@ -79,18 +79,18 @@ def _is_scalar(name: str, files: Sequence[TensorFile]) -> bool:
 
 def _joined(name: str, placement: Placement, files: Sequence[TensorFile]) -> LazyTensor:
     layout, holders = placement.layout, files[placement.ranks.start : placement.ranks.stop]
-    piece = holders[0].entries[name]
+    shard = holders[0].entries[name]
     for file in holders:
         entry = file.entries[name]
-        if entry.shape != piece.shape or entry.dtype != piece.dtype:
+        if entry.shape != shard.shape or entry.dtype != shard.dtype:
             raise UserError(
                 f"{name} is {entry.dtype}{list(entry.shape)} in {file.path}, "
-                f"but {piece.dtype}{list(piece.shape)} in {holders[0].path}"
+                f"but {shard.dtype}{list(shard.shape)} in {holders[0].path}"
             )
-    if len(piece.shape) != len(layout.tensor_map):
-        raise UserError(f"{name} has shape {list(piece.shape)} in {holders[0].path}, unlike its layout")
-    shape = tuple(size * cut for size, cut in zip(piece.shape, layout.cuts, strict=True))
-    return LazyTensor(shape, piece.dtype, partial(_read_whole, name, shape, layout, holders))
+    if len(shard.shape) != len(layout.tensor_map):
+        raise UserError(f"{name} has shape {list(shard.shape)} in {holders[0].path}, unlike its layout")
+    shape = tuple(size * cut for size, cut in zip(shard.shape, layout.cuts, strict=True))
+    return LazyTensor(shape, shard.dtype, partial(_read_whole, name, shape, layout, holders))
 
 
 def _read_whole(name: str, shape: Shape, layout: Layout, holders: Sequence[TensorFile]) -> np.ndarray:
@@ -102,6 +102,6 @@ def _read_whole(name: str, shape: Shape, layout: Layout, holders: Sequence[Tenso
 
 @cache
 def _distinct_regions(layout: Layout, shape: Shape) -> list[tuple[int, tuple[slice, ...]]]:
-    """One rank for each piece, and where that piece goes."""
+    """One rank for each shard, and where that shard goes."""
     first_holders = {layout.block(rank): rank for rank in reversed(range(layout.ranks))}
     return [(rank, layout.region(shape, rank)) for rank in sorted(first_holders.values())]

@@ -14,7 +14,7 @@ from ascend_bridge.runner.plan import RunPlan
 from ascend_bridge.runner.shape import ONTO_RESIDUAL, ModelShape
 
 STEPS = 3
-HEAD_SIZE, SEQ_LEN, VOCABULARY_A_SHARD = 16, 16, 32
+HEAD_SIZE, SEQ_LEN, VOCAB_PER_SHARD = 16, 16, 32
 # Relative to JAX in float32.
 TOLERANCES = {
     "float32": {"loss": 1e-4, "grad_norm": 1e-3},
@@ -24,7 +24,7 @@ TOLERANCES = {
 
 
 def small_plan(plan: RunPlan) -> RunPlan:
-    """The smallest model that every part of `plan` still cuts, on all of its chips."""
+    """The smallest model that every kind of parallelism in `plan` still shards, on all of its chips."""
     parallel = plan.parallel
     # The optimizer shard takes only tensors that the replicas divide.
     hidden_size = math.lcm(2 * HEAD_SIZE, parallel.tensor * HEAD_SIZE, math.gcd(parallel.data, 256))
@@ -37,7 +37,7 @@ def small_plan(plan: RunPlan) -> RunPlan:
         ffn_size=2 * hidden_size,
         num_heads=hidden_size // HEAD_SIZE,
         seq_len=SEQ_LEN,
-        vocab_size=VOCABULARY_A_SHARD * parallel.tensor + (plan.vocabulary_split != parallel.tensor),
+        vocab_size=VOCAB_PER_SHARD * parallel.tensor + (plan.vocabulary_split != parallel.tensor),
         final_norm=plan.model.final_norm,
     )
     recipe = dataclasses.replace(
@@ -52,7 +52,7 @@ def learning_rate(model: ModelShape) -> float:
     return 0.07 / (model.hidden_size * model.num_layers)
 
 
-def lively_weights(model: ModelShape) -> dict[str, np.ndarray]:
+def random_weights(model: ModelShape) -> dict[str, np.ndarray]:
     """Unlike a fresh model's, these make every tensor matter to the loss."""
     random, weights = np.random.default_rng(0), {}
     for name, shape in model.parameters().items():

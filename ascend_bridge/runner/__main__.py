@@ -52,7 +52,7 @@ def _run_rank(args: argparse.Namespace, stop: threading.Event | None) -> None:
     cluster = join(plan, args.device)
     logger = logging.getLogger(__package__)
     logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO if cluster.reports else logging.WARNING)
+    logger.setLevel(logging.INFO if cluster.is_reporter else logging.WARNING)
     logger.propagate = False
     if stop is None:
         self_check(place, Trainer(plan, cluster))

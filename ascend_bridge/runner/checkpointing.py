@@ -25,7 +25,7 @@ def save(trainer: Trainer, checkpoints: Checkpoints) -> None:
         _write(checkpoints.rank_file(step, cluster.rank), trainer.arrays())
     except (OSError, SafetensorError) as error:
         fault = str(error)
-    if not cluster.any(bool(fault)) and cluster.reports:
+    if not cluster.any(bool(fault)) and cluster.is_reporter:
         try:
             if all(checkpoints.rank_file(step, rank).exists() for rank in range(cluster.size)):
                 checkpoints.commit(trainer.progress)
@@ -54,7 +54,7 @@ def resume(trainer: Trainer, checkpoints: Checkpoints) -> bool:
             faults[step] = str(error)
             logger.warning("warning: %s", error)
         if not cluster.any(step in faults):
-            for damaged in faults if cluster.reports else ():
+            for damaged in faults if cluster.is_reporter else ():
                 logger.warning("warning: step %d is set aside as %s", damaged, checkpoints.set_aside(damaged))
             return True
         faults.setdefault(step, f"another rank cannot load step {step}")

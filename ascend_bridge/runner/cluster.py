@@ -17,7 +17,7 @@ class Cluster:
     size: int
 
     @property
-    def reports(self) -> bool:
+    def is_reporter(self) -> bool:
         """One rank logs and commits checkpoints. Under a pipeline only the last stage knows the loss."""
         return self.rank == self.size - 1
 
@@ -39,7 +39,7 @@ class Cluster:
 def join(plan: RunPlan, device: str) -> Cluster:
     parallel = plan.parallel
     if device == "CPU" and (
-        parallel.splits_weights or plan.recipe.dtype == "bfloat16" or plan.fused_attention
+        parallel.shards_weights or plan.recipe.dtype == "bfloat16" or plan.fused_attention
     ):
         raise RunnerError(
             "on a CPU, MindSpore runs only data parallelism, without bfloat16 or fused attention"
@@ -55,7 +55,7 @@ def join(plan: RunPlan, device: str) -> Cluster:
     if parallel.chips == 1:
         return Cluster(0, 1)
     communication.init()
-    if parallel.splits_weights:
+    if parallel.shards_weights:
         ms.set_auto_parallel_context(
             parallel_mode="semi_auto_parallel",
             device_num=parallel.chips,

@@ -74,6 +74,6 @@ def read_rows(path: Path) -> Rows:
 
 
 def dropout_keys(plan: RunPlan, step: int) -> np.ndarray:
-    """An odd number for each token; see `cells.Dropout`."""
+    """An odd number for each token; see `layers.Dropout`."""
     shape = plan.recipe.batch_size, plan.model.seq_len
     return np.random.default_rng((plan.recipe.seed, step)).integers(-(2**31), 2**31, shape, np.int32) | 1

@@ -10,12 +10,12 @@ ALL_REPLICAS = -1  # as a shard size
 
 @dataclass(frozen=True)
 class Layout:
-    """The tensor split comes first. The optimizer shard then cuts axis 0 of that piece among its replicas."""
+    """The tensor split comes first. Optimizer sharding (ZeRO) then splits axis 0 among the replicas."""
 
     mesh: Shape  # of one pipeline stage
     tensor_map: Shape  # for each axis, the mesh axis that splits it, counted from the right
     shard_step: int = 0  # rank distance between replicas
-    shard_size: int = 0  # replicas that share a piece; 0 without an optimizer shard
+    shard_size: int = 0  # replicas that axis 0 is split over; 0 without an optimizer shard
 
     @property
     def ranks(self) -> int:
@@ -23,17 +23,17 @@ class Layout:
 
     @property
     def cuts(self) -> Shape:
-        """Pieces along each axis."""
+        """Shards along each axis."""
         splits = self._splits()
         return (splits[0] * self._shards(), *splits[1:]) if splits else ()
 
     @property
     def copies(self) -> int:
-        """Ranks of a stage that hold the same piece."""
+        """Ranks of a stage that hold the same shard."""
         return self.ranks // math.prod(self.cuts)
 
     def block(self, rank: int) -> Shape:
-        """The index along each axis of the piece that `rank` holds."""
+        """The index along each axis of the shard that `rank` holds."""
         index = [0] * len(self.tensor_map)
         replica, replicas = 0, 1
         for mesh_axis, size in enumerate(reversed(self.mesh)):
@@ -47,12 +47,12 @@ class Layout:
             index[0] = index[0] * self._shards() + replica % self._shards()
         return tuple(index)
 
-    def piece_shape(self, shape: Shape) -> Shape:
+    def shard_shape(self, shape: Shape) -> Shape:
         return tuple(size // cut for size, cut in zip(shape, self.cuts, strict=True))
 
     def region(self, shape: Shape, rank: int) -> tuple[slice, ...]:
-        """Where the piece of `rank` lies in a whole tensor of `shape`."""
-        sizes = self.piece_shape(shape)
+        """Where the shard of `rank` lies in a whole tensor of `shape`."""
+        sizes = self.shard_shape(shape)
         return tuple(slice(i * size, (i + 1) * size) for i, size in zip(self.block(rank), sizes, strict=True))
 
     def _splits(self) -> Shape:

@@ -17,7 +17,7 @@ from . import folder
 from .checkpointing import resume, save
 from .data import Data, dropout_keys
 from .errors import RunnerError
-from .initial import initial_piece
+from .initial import initial_shard
 from .trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def train(export: Path, trainer: Trainer, stop_at: int | None, stop: threading.E
     data, checkpoints = Data(export, trainer.plan), folder.Checkpoints(export)
     _start_or_resume(trainer, checkpoints)
     saved_step, saved_at, metrics = trainer.progress.step, time.monotonic(), export / folder.METRICS
-    if cluster.reports:
+    if cluster.is_reporter:
         history = metrics.read_text("utf-8-sig", "replace") if metrics.exists() else ""
         folder.write_whole(metrics, folder.metrics_up_to(history, saved_step))
     last_step = recipe.steps if stop_at is None else min(recipe.steps, stop_at)
@@ -41,7 +41,7 @@ def train(export: Path, trainer: Trainer, stop_at: int | None, stop: threading.E
             if step % recipe.eval_every == 0 or step == recipe.steps:
                 line["validation_loss"] = _validation_loss(trainer, data)
             diverged, stopped, overdue = cluster.any_of_each(
-                cluster.reports and _has_diverged(line),
+                cluster.is_reporter and _has_diverged(line),
                 stop.is_set(),
                 time.monotonic() - saved_at > recipe.checkpoint_minutes * 60,
             )
@@ -58,12 +58,12 @@ def train(export: Path, trainer: Trainer, stop_at: int | None, stop: threading.E
             trainer.progress = dataclasses.replace(
                 trainer.progress, step=step, validation_loss=line.get("validation_loss")
             )
-            if cluster.reports:
+            if cluster.is_reporter:
                 _report(metrics, line)
             if stopped or overdue or step % recipe.checkpoint_every == 0 or step == last_step:
                 save(trainer, checkpoints)
                 saved_step, saved_at = step, time.monotonic()
-                if cluster.reports:
+                if cluster.is_reporter:
                     pruner.submit(checkpoints.prune, recipe.keep_checkpoints)
             if stopped:
                 break
@@ -74,7 +74,7 @@ def _start_or_resume(trainer: Trainer, checkpoints: folder.Checkpoints) -> None:
     if resume(trainer, checkpoints):
         logger.info("resuming from step %d", trainer.progress.step)
     elif trainer.plan.starts_fresh:
-        trainer.start(partial(initial_piece, trainer.plan))
+        trainer.start(partial(initial_shard, trainer.plan))
     else:
         raise RunnerError(
             f"{checkpoints.export} has lost the checkpoint that it was exported with; copy it again"

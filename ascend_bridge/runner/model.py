@@ -3,7 +3,7 @@
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from .cells import Dropout, FusedAttention, HiddenKeys, Linear, Lookup, Norm, PlainAttention, split, weight
+from .layers import Attention, AttentionMask, Dropout, FlashAttention, Linear, Lookup, Norm, shard, weight
 from .plan import RunPlan
 from .shape import LINEARS
 
@@ -18,7 +18,7 @@ class Embed(nn.Cell):
         self.word_embedding = weight(model.vocab_size, model.hidden_size)
         self.position_embedding = weight(model.seq_len, model.hidden_size)
         self.words, self.positions = Lookup(plan, plan.vocabulary_split), Lookup(plan)
-        self.add = split(ops.Add(), rows, rows)
+        self.add = shard(ops.Add(), rows, rows)
         self.dropout = Dropout(plan.recipe.dropout, (plan.recipe.seed,), (1, model.hidden_size), rows)
 
     def construct(self, ids: Tensor, positions: Tensor, keys: Tensor) -> Tensor:
@@ -36,42 +36,40 @@ class Layer(nn.Cell):
         if self.is_query_layer:
             self.query_embedding, self.lookup = weight(model.seq_len, hidden), Lookup(plan)
             self.final_norm = Norm(plan)
-        self.takes_over, self.gather = plan.hands_over(index - 1), split(ops.Identity(), rows)
+        self.starts_stage, self.gather = plan.ends_stage(index - 1), shard(ops.Identity(), rows)
         self.attention_norm, self.ffn_norm = Norm(plan), Norm(plan)
         self.query, self.key, self.value = (Linear(plan, hidden, hidden) for _ in range(3))
-        self.hidden_keys = HiddenKeys(plan)
+        self.mask = AttentionMask(plan)
         self.attention = (
-            FusedAttention(plan) if plan.fused_attention else PlainAttention(plan, (recipe.seed, index, 1))
+            FlashAttention(plan) if plan.fused_attention else Attention(plan, (recipe.seed, index, 1))
         )
-        self.attention_out = Linear(plan, hidden, hidden, summed_into=rows)
+        self.attention_out = Linear(plan, hidden, hidden, reduced_to=rows)
         self.ffn_up = Linear(plan, hidden, model.ffn_size)
-        self.gelu = split(ops.GeLU(), (plan.parallel.data, plan.parallel.tensor))  # the tanh form
-        # Where the next stage takes over, each rank of a tensor group finishes and sends only its own rows.
-        last_rows = (plan.parallel.data * plan.parallel.tensor, 1) if plan.hands_over(index) else rows
-        self.ffn_down = Linear(plan, model.ffn_size, hidden, summed_into=last_rows)
+        self.gelu = shard(ops.GeLU(), (plan.parallel.data, plan.parallel.tensor))  # the tanh form
+        # A stage ends with a reduce-scatter, so that each tensor-parallel rank sends only its own rows.
+        last_rows = (plan.parallel.data * plan.parallel.tensor, 1) if plan.ends_stage(index) else rows
+        self.ffn_down = Linear(plan, model.ffn_size, hidden, reduced_to=last_rows)
         self.attention_dropout = Dropout(recipe.dropout, (recipe.seed, index, 2), (1, hidden), rows)
         self.ffn_dropout = Dropout(recipe.dropout, (recipe.seed, index, 3), (1, hidden), last_rows)
-        self.attention_add, self.ffn_add = (
-            split(ops.Add(), rows, rows),
-            split(ops.Add(), last_rows, last_rows),
-        )
+        self.attention_add = shard(ops.Add(), rows, rows)
+        self.ffn_add = shard(ops.Add(), last_rows, last_rows)
 
-    def products(self) -> list[ops.Primitive]:
-        """What selective recomputation stores."""
-        return [*(getattr(self, linear).matmul for linear in LINEARS), self.attention.mix]
+    def matmuls(self) -> list[ops.Primitive]:
+        """Selective recomputation (remat) stores only their outputs."""
+        return [*(getattr(self, linear).matmul for linear in LINEARS), self.attention.attend]
 
     def construct(self, x: Tensor, positions: Tensor, segments: Tensor, keys: Tensor) -> Tensor:
-        if self.takes_over:
-            x = self.gather(x)  # once, and before a norm widens it
+        if self.starts_stage:
+            x = self.gather(x)  # one all-gather, before a norm casts to float32
         if self.is_query_layer and self.norm_first:
             x = self.final_norm(x)
-        normed = asker = self.attention_norm(x)
+        normed = query_input = self.attention_norm(x)
         if self.is_query_layer:
-            # The top layer asks with a learned position vector, not with the hidden state.
-            asker = ops.cast(self.lookup(self.query_embedding, positions), x.dtype)
-        hidden = self.hidden_keys(segments)
-        mixed = self.attention(self.query(asker), self.key(normed), self.value(normed), hidden, keys)
-        x = self.attention_add(x, self.attention_dropout(self.attention_out(mixed), keys.reshape(-1, 1)))
+            # The Query layer's queries come from a learned position embedding, not from the hidden state.
+            query_input = ops.cast(self.lookup(self.query_embedding, positions), x.dtype)
+        q, k, v = self.query(query_input), self.key(normed), self.value(normed)
+        context = self.attention(q, k, v, self.mask(segments), keys)
+        x = self.attention_add(x, self.attention_dropout(self.attention_out(context), keys.reshape(-1, 1)))
         fed = self.ffn_down(self.gelu(self.ffn_up(self.ffn_norm(x))))
         x = self.ffn_add(x, self.ffn_dropout(fed, keys.reshape(-1, 1)))
         if self.is_query_layer and not self.norm_first:
@@ -80,20 +78,20 @@ class Layer(nn.Cell):
 
 
 class Head(nn.Cell):
-    """The weighted sum of cross-entropies. No rank holds the logits of the whole vocabulary."""
+    """Vocabulary-parallel cross-entropy, as a weighted sum. No rank holds all logits of a token."""
 
     def __init__(self, plan: RunPlan) -> None:
         super().__init__()
         self.vocab_size = plan.model.vocab_size
         rows, logits = (plan.parallel.data, 1), (plan.parallel.data, plan.vocabulary_split)
-        self.project = split(ops.MatMul(transpose_b=True), rows, (plan.vocabulary_split, 1))
-        self.row_max = split(ops.ReduceMax(keep_dims=True), logits)
-        self.row_sum = split(ops.ReduceSum(keep_dims=True), logits)
-        self.shift, self.exp = split(ops.Sub(), logits, rows), split(ops.Exp(), logits)
-        self.one_hot, self.pick = split(ops.OneHot(), logits, (), ()), split(ops.Mul(), logits, logits)
+        self.project = shard(ops.MatMul(transpose_b=True), rows, (plan.vocabulary_split, 1))
+        self.row_max = shard(ops.ReduceMax(keep_dims=True), logits)
+        self.row_sum = shard(ops.ReduceSum(keep_dims=True), logits)
+        self.shift, self.exp = shard(ops.Sub(), logits, rows), shard(ops.Exp(), logits)
+        self.one_hot, self.pick = shard(ops.OneHot(), logits, (), ()), shard(ops.Mul(), logits, logits)
         self.one, self.zero = Tensor(1, ms.float32), Tensor(0, ms.float32)
-        self.log, self.minus = split(ops.Log(), rows), split(ops.Sub(), rows, rows)
-        self.weigh, self.total = split(ops.Mul(), rows, rows), split(ops.ReduceSum(), rows)
+        self.log, self.minus = shard(ops.Log(), rows), shard(ops.Sub(), rows, rows)
+        self.weigh, self.total = shard(ops.Mul(), rows, rows), shard(ops.ReduceSum(), rows)
 
     def logits(self, x: Tensor, word_embedding: Tensor) -> Tensor:
         return ops.cast(self.project(x, ops.cast(word_embedding, x.dtype)), ms.float32)
@@ -116,7 +114,7 @@ class PanGu(nn.Cell):
         self.layers = nn.CellList([Layer(plan, index) for index in range(plan.model.num_layers)])
         self.head = Head(plan)
         for path, parameter in self.parameters_and_names():
-            # Our names do not show which cell holds a table or the final norm.
+            # The stored names of the embeddings and the final norm have no layer prefix.
             outer = [name for name in ("final_norm", "word_", "position_", "query_embedding") if name in path]
             parameter.name = path[path.index(outer[0]) :] if outer else path
         if plan.parallel.pipeline > 1:
@@ -128,8 +126,8 @@ class PanGu(nn.Cell):
                 layer.recompute()
             elif plan.parallel.recompute == "selective":
                 layer.recompute(mp_comm_recompute=False)
-                for product in layer.products():
-                    product.recompute(False)
+                for matmul in layer.matmuls():
+                    matmul.recompute(False)
 
     def hidden_states(self, ids: Tensor, positions: Tensor, segments: Tensor, keys: Tensor) -> Tensor:
         x = self.embed(ids, positions, keys)
@@ -145,7 +143,7 @@ class PanGu(nn.Cell):
 
 
 class MicrobatchedPanGu(PanGu):
-    """Compiled once, not once a microbatch. Only MindSpore's parallel compiler takes this form."""
+    """One subgraph that all microbatches share. Only MindSpore's parallel compiler takes this form."""
 
     @ms.lazy_inline
     def __init__(self, plan: RunPlan) -> None:

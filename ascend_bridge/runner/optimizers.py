@@ -1,6 +1,6 @@
-"""AdamW and Muon, on one rank's pieces of the weights.
+"""AdamW and Muon, on one rank's shards of the weights.
 
-MindSpore checks this code once with whole shapes and then with the pieces', so nothing here names a shape.
+MindSpore checks this code once with whole shapes and then with the shards', so nothing here names a shape.
 """
 
 import math
@@ -17,12 +17,12 @@ from .shape import ONTO_RESIDUAL
 Tensors = tuple[Tensor, ...]
 FIRST, SECOND = (prefix.rstrip(".") for prefix in MOMENTS)
 
-# The compiler nests a loop's rounds, and gives up at the 1,000 tensors of the 200B model. This stays flat.
-each = ops.HyperMap()
+# A Python loop compiles to nested calls, which exceed the compiler's depth limit at 200B's 1,000 tensors.
+hyper_map = ops.HyperMap()
 
 
-def setting(name: str) -> Parameter:
-    """A number that the host sets before each step. The parallel compiler would take an input for data."""
+def host_scalar(name: str) -> Parameter:
+    """A number that the host sets before each step. A graph input would be sharded as a batch."""
     return Parameter(Tensor([0], ms.float32), name, requires_grad=False, parallel_optimizer=False)
 
 
@@ -32,12 +32,12 @@ def rate_settings(recipe: Recipe, learning_rate: float, count: int) -> dict[str,
     MindSpore's Adam kernel has no bias correction, so that is folded into its rate, epsilon and decay.
     """
     first, second = 1 - recipe.beta1**count, math.sqrt(1 - recipe.beta2**count)
-    pace = recipe.muon.embedding_pace if recipe.muon else 1  # beside Muon, Adam has no other matrices
+    rate_scale = recipe.muon.embedding_rate_scale if recipe.muon else 1
     adam = {
         "rate": learning_rate * second / first,
-        "matrix_rate": learning_rate * second / first * pace,
+        "matrix_rate": learning_rate * second / first * rate_scale,  # beside Muon, only embeddings
         "epsilon": recipe.epsilon * second,
-        "decay": recipe.weight_decay * first / second / pace,
+        "decay": recipe.weight_decay * first / second / rate_scale,
     }
     return adam | ({"muon_rate": learning_rate} if recipe.muon else {})
 
@@ -48,10 +48,10 @@ class AdamW(nn.Cell):
     def __init__(self, plan: RunPlan, weights: ParameterTuple) -> None:
         super().__init__(auto_prefix=False)
         self.weights = weights
-        self.first_moments, self.second_moments = (weights.clone(kind, "zeros") for kind in (FIRST, SECOND))
+        self.m, self.v = (weights.clone(kind, "zeros") for kind in (FIRST, SECOND))
         self.is_matrix = tuple(len(weight.shape) == 2 for weight in weights)
-        self.rate, self.matrix_rate = setting("rate"), setting("matrix_rate")
-        self.epsilon, self.decay = setting("epsilon"), setting("decay")
+        self.rate, self.matrix_rate = host_scalar("rate"), host_scalar("matrix_rate")
+        self.epsilon, self.decay = host_scalar("epsilon"), host_scalar("decay")
         self.beta1, self.beta2, self.no_decay = (
             Tensor([value], ms.float32) for value in (plan.recipe.beta1, plan.recipe.beta2, 0)
         )
@@ -59,34 +59,28 @@ class AdamW(nn.Cell):
 
     def construct(self, gradients: Tensors, clip: Tensor) -> Tensors:
         update = ops.partial(self.update, clip)
-        return each(update, self.weights, self.first_moments, self.second_moments, gradients, self.is_matrix)
+        return hyper_map(update, self.weights, self.m, self.v, gradients, self.is_matrix)
 
     def update(
-        self,
-        clip: Tensor,
-        weight: Parameter,
-        first: Parameter,
-        second: Parameter,
-        gradient: Tensor,
-        is_matrix: bool,
+        self, clip: Tensor, weight: Parameter, m: Parameter, v: Parameter, gradient: Tensor, is_matrix: bool
     ) -> Tensor:
         rate, decay = (self.matrix_rate, self.decay) if is_matrix else (self.rate, self.no_decay)
-        self.kernel(weight, first, second, rate, self.beta1, self.beta2, self.epsilon, decay, gradient * clip)
+        self.kernel(weight, m, v, rate, self.beta1, self.beta2, self.epsilon, decay, gradient * clip)
         return clip
 
 
 class Muon(nn.Cell):
-    """Orthogonalizes whole matrices, however they are cut.
+    """Orthogonalizes whole matrices, however they are sharded.
 
-    A tensor group shares the work on each matrix. With an optimizer shard, the replicas take matrices in
-    batches: all gather them, each works on one, and all get back their own rows of the results.
+    A tensor-parallel group shares the work on each matrix. With a sharded optimizer (ZeRO), the replicas
+    all-gather a batch of matrices, orthogonalize one each, and reduce-scatter the results.
     """
 
     def __init__(self, plan: RunPlan, weights: ParameterTuple, rank: int) -> None:
         super().__init__(auto_prefix=False)
         assert plan.recipe.muon
         self.weights, self.moments = weights, weights.clone(FIRST, "zeros")
-        self.rate, self.decay = setting("muon_rate"), plan.recipe.weight_decay
+        self.rate, self.decay = host_scalar("muon_rate"), plan.recipe.weight_decay
         self.momentum = plan.recipe.beta1
         self.orthogonalized = NewtonSchulz(plan, rank)
         self.batches = _batches(plan, weights, plan.stage_of_rank(rank), plan.replicas_of(rank).index(rank))
@@ -95,11 +89,10 @@ class Muon(nn.Cell):
             self.gather, self.scatter = ops.AllGather(group), ops.ReduceScatter(group=group)
 
     def construct(self, gradients: Tensors, clip: Tensor) -> list[list[Tensor]]:
-        ahead = each(ops.partial(self.look_ahead, clip), self.moments, gradients)
-        return [self.update_batch(ahead, *batch) for batch in self.batches]
+        updates = hyper_map(ops.partial(self.nesterov, clip), self.moments, gradients)
+        return [self.update_batch(updates, *batch) for batch in self.batches]
 
-    def look_ahead(self, clip: Tensor, moment: Parameter, gradient: Tensor) -> Tensor:
-        """Nesterov's momentum."""
+    def nesterov(self, clip: Tensor, moment: Parameter, gradient: Tensor) -> Tensor:
         fresh = gradient * (clip * (1 - self.momentum))
         average = moment * self.momentum + fresh
         ops.assign(moment, average)
@@ -107,28 +100,28 @@ class Muon(nn.Cell):
 
     def update_batch(
         self,
-        ahead: Tensors,
-        places: tuple[int, ...],
-        by_rows: bool,
+        updates: Tensors,
+        indices: tuple[int, ...],
+        row_parallel: bool,
         scale: float,
-        turn: Tensor | None,
-        shares: Tensor | None,
+        assigned: Tensor | None,
+        scatter_weights: Tensor | None,
     ) -> list[Tensor]:
-        pieces = [ahead[place] for place in places]
-        if turn is None:
-            directions = [self.orthogonalized(pieces[0], by_rows)]
+        shards = [updates[index] for index in indices]
+        if assigned is None:
+            directions = [self.orthogonalized(shards[0], row_parallel)]
         else:
-            own = ops.gather(ops.stack([self.gather(piece) for piece in pieces]), turn, 0)
-            results = ops.unstack(self.orthogonalized(own, by_rows) * shares)
+            own = ops.gather(ops.stack([self.gather(shard) for shard in shards]), assigned, 0)
+            results = ops.unstack(self.orthogonalized(own, row_parallel) * scatter_weights)
             directions = [self.scatter(result) for result in results]
-        for place, direction in zip(places, directions):  # noqa: B905 (the compiler has no `strict`)
-            weight = self.weights[place]
+        for index, direction in zip(indices, directions):  # noqa: B905 (the compiler has no `strict`)
+            weight = self.weights[index]
             ops.assign(weight, weight - self.rate * (direction * scale + weight * self.decay))
         return directions
 
 
 class NewtonSchulz(nn.Cell):
-    """The Gram matrix is taken on the side that no tensor group cuts, so it is the sum of the members'."""
+    """The Gram matrix is over the unsharded axis, so it is the all-reduce of each rank's part."""
 
     def __init__(self, plan: RunPlan, rank: int) -> None:
         super().__init__(auto_prefix=False)
@@ -141,37 +134,37 @@ class NewtonSchulz(nn.Cell):
         self.matmul = ops.MatMul()
         self.of_columns, self.of_rows = ops.MatMul(transpose_a=True), ops.MatMul(transpose_b=True)
 
-    def construct(self, matrix: Tensor, by_rows: bool) -> Tensor:
+    def construct(self, matrix: Tensor, row_parallel: bool) -> Tensor:
         norm = ops.sqrt(self.sum_over_group(ops.square(matrix).sum(keepdims=True)))
         x = ops.cast(matrix / (norm + self.epsilon), self.compute_type)
         a, b, c = self.polynomial
         for _ in range(self.rounds):
-            gram = self.sum_over_group(self.of_columns(x, x) if by_rows else self.of_rows(x, x))
+            gram = self.sum_over_group(self.of_columns(x, x) if row_parallel else self.of_rows(x, x))
             mixer = gram * b + self.matmul(gram, gram) * c
-            x = x * a + (self.matmul(x, mixer) if by_rows else self.matmul(mixer, x))
+            x = x * a + (self.matmul(x, mixer) if row_parallel else self.matmul(mixer, x))
         return ops.cast(x, ms.float32)
 
 
 def _batches(plan: RunPlan, weights: ParameterTuple, stage: int, replica: int) -> tuple[tuple, ...]:
     """The arguments of `update_batch`. Every rank gets the same graph, so collectives keep one order."""
     assert plan.recipe.muon
-    alike, data = defaultdict(list), plan.parallel.data
-    for place, weight in enumerate(weights):
-        by_rows = weight.name.split(".")[-2] in ONTO_RESIDUAL  # how a tensor group cuts it
+    groups, data = defaultdict(list), plan.parallel.data
+    for index, weight in enumerate(weights):
+        row_parallel = weight.name.split(".")[-2] in ONTO_RESIDUAL
         if plan.stage_of(weight.name) == stage:
             is_sharded = bool(plan.layout_of(weight.name, weight.shape).shard_size)
-            alike[weight.shape, by_rows, is_sharded].append(place)
+            groups[weight.shape, row_parallel, is_sharded].append(index)
     batches = []
-    for (shape, by_rows, is_sharded), places in alike.items():
-        size = min(data, MUON_TURNS) if is_sharded else 1
-        for start in range(0, len(places), size):
-            batch, turn, shares = tuple(places[start : start + size]), None, None
+    for (shape, row_parallel, is_sharded), indices in groups.items():
+        size, scale = min(data, MUON_TURNS) if is_sharded else 1, plan.recipe.muon.rms * math.sqrt(max(shape))
+        for start in range(0, len(indices), size):
+            batch, assigned, scatter_weights = tuple(indices[start : start + size]), None, None
             if is_sharded:
-                # Replicas with the same turn get the same result, and the sum takes their mean.
-                turns = np.arange(data) % len(batch)
-                mine = (np.arange(len(batch)) == turns[replica]) / np.sum(turns == turns[replica])
-                turn, shares = Tensor(turns[replica], ms.int32), Tensor(mine[:, None, None], ms.float32)
-            batches.append((batch, by_rows, plan.recipe.muon.rms * math.sqrt(max(shape)), turn, shares))
+                # Replicas that are assigned the same matrix get the same result, so the sum is weighted.
+                own = replica % len(batch)
+                mean_N11 = (np.arange(len(batch)) == own)[:, None, None] / len(range(own, data, len(batch)))
+                assigned, scatter_weights = Tensor(own, ms.int32), Tensor(mean_N11, ms.float32)
+            batches.append((batch, row_parallel, scale, assigned, scatter_weights))
     return tuple(batches)
 
 

@@ -10,7 +10,7 @@ from .layout import ALL_REPLICAS, WHOLE, Layout, Shape
 from .records import from_json
 from .shape import ONTO_RESIDUAL, ModelShape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOMENTS = ("adam_m.", "adam_v.")
 MUON_TURNS = 8  # matrices that the replicas of a sharded optimizer hold whole at one time
 ASCEND_910, ASCEND_910B = "ascend910", "ascend910b"
@@ -29,7 +29,7 @@ class Parallel:
     pipeline: int = 1
     microbatches: int = 1
     interleave: int = 1
-    optimizer_shard: bool = False
+    optimizer_shard: bool = False  # ZeRO-3, or FSDP: weights and moments are sharded over the replicas
     recompute: str = "none"
 
     @property
@@ -41,7 +41,7 @@ class Parallel:
         return self.optimizer_shard and self.data * self.tensor > 1
 
     @property
-    def splits_weights(self) -> bool:
+    def shards_weights(self) -> bool:
         """Otherwise every chip holds the whole model, and MindSpore's parallel compiler is not needed."""
         return self.tensor * self.pipeline > 1 or self.shards_optimizer
 
@@ -52,7 +52,7 @@ class MuonRecipe:
     polynomial: tuple[float, ...]  # a round's coefficients of s, s³ and s⁵
     norm_epsilon: float
     rms: float  # of an update, before the learning rate
-    embedding_pace: float  # times Adam's usual step
+    embedding_rate_scale: float  # times the learning rate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +99,8 @@ class RunPlan:
             stored = json.loads(path.read_bytes())
             if (version := from_json(int, stored.pop("format_version"), "format_version")) > FORMAT_VERSION:
                 raise RunnerError(f"{path} has format version {version}; upgrade pangu-jax to read it")
+            if version == 1 and (muon := stored["recipe"].get("muon")):
+                muon["embedding_rate_scale"] = muon.pop("embedding_pace")
             plan = from_json(cls, stored)
             sizes = vars(plan.model) | vars(plan.parallel)
             if zeros := [name for name, size in sizes.items() if type(size) is int and not size]:
@@ -116,11 +118,11 @@ class RunPlan:
         return 1 if self.model.vocab_size % self.parallel.tensor else self.parallel.tensor
 
     def stage_of_layer(self, layer: int) -> int:
-        """Equal runs of layers are dealt to the stages in turn."""
-        runs = self.parallel.pipeline * self.parallel.interleave
-        return layer * runs // self.model.num_layers % self.parallel.pipeline
+        """Equal chunks of layers go to the stages round-robin."""
+        chunks = self.parallel.pipeline * self.parallel.interleave
+        return layer * chunks // self.model.num_layers % self.parallel.pipeline
 
-    def hands_over(self, layer: int) -> bool:
+    def ends_stage(self, layer: int) -> bool:
         """Whether the next layer is on another stage."""
         is_inner = 0 <= layer < self.model.num_layers - 1
         return is_inner and self.stage_of_layer(layer) != self.stage_of_layer(layer + 1)
@@ -148,12 +150,12 @@ class RunPlan:
         """As MindSpore's compiler lays it out: a mesh of data × tensor, without axes of size 1."""
         data, tensor = self.parallel.data, self.parallel.tensor
         mesh = tuple(size for size in (data, tensor) if size > 1) or (1,)
-        if name.endswith("ffn_down.bias") and self.hands_over(int(name.split(".")[1])):
-            mesh = (data * tensor,)  # it is added to rows that all of these share out
+        if name.endswith("ffn_down.bias") and self.ends_stage(int(name.split(".")[1])):
+            mesh = (data * tensor,)  # it is added after the reduce-scatter
         axis = self._tensor_axis(name) if tensor > 1 else None
         unsharded = Layout(mesh, tuple(0 if i == axis else WHOLE for i in range(len(shape))))
         replicas = unsharded.copies
-        if not self.parallel.optimizer_shard or replicas == 1 or unsharded.piece_shape(shape)[0] % replicas:
+        if not self.parallel.optimizer_shard or replicas == 1 or unsharded.shard_shape(shape)[0] % replicas:
             return unsharded
         return Layout(mesh, unsharded.tensor_map, 1 if axis is None else tensor, ALL_REPLICAS)
 

@@ -33,7 +33,7 @@ def self_check(place: Path, trainer: Trainer) -> None:
     """Between steps the state goes through a checkpoint, which also shows that all hosts share the folder."""
     expected = json.loads((place / folder.CHECK_EXPECTED).read_text())
     rows, checkpoints = read_rows(place / folder.CHECK_ROWS), folder.Checkpoints(place / "scratch")
-    if trainer.cluster.reports:
+    if trainer.cluster.is_reporter:
         shutil.rmtree(checkpoints.export, ignore_errors=True)
     with np.load(place / folder.CHECK_WEIGHTS) as weights:
         trainer.start(lambda name, _, region: weights[name][region])
@@ -51,11 +51,11 @@ def self_check(place: Path, trainer: Trainer) -> None:
         if trainer.progress.step != step:
             faults.append(f"the checkpoint of step {step} could not be read back")
     faults += _dropout_faults(trainer, rows)
-    if trainer.cluster.any(trainer.cluster.reports and bool(faults)):
+    if trainer.cluster.any(trainer.cluster.is_reporter and bool(faults)):
         raise RunnerError(
-            f"self-check failed: {faults[0] if trainer.cluster.reports else 'see the last rank'}"
+            f"self-check failed: {faults[0] if trainer.cluster.is_reporter else 'see the last rank'}"
         )
-    if trainer.cluster.reports:
+    if trainer.cluster.is_reporter:
         shutil.rmtree(checkpoints.export)
     logger.info("self-check passed")
 

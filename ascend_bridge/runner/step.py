@@ -7,7 +7,7 @@ from mindspore.ops.operations.math_ops import NPUClearFloatStatusV2, NPUGetFloat
 from mindspore.parallel.nn import GradAccumulation, Pipeline
 
 from .model import MicrobatchedPanGu, PanGu
-from .optimizers import AdamW, Muon, Tensors, each, rate_settings, setting
+from .optimizers import AdamW, Muon, Tensors, host_scalar, hyper_map, rate_settings
 from .plan import ASCEND_910, Recipe, RunPlan
 
 
@@ -34,7 +34,7 @@ class OverflowRegister(nn.Cell):
 
 
 class TrainStep(nn.Cell):
-    """The compiler cuts only the forward and backward passes. What follows sees each rank's own pieces."""
+    """The compiler shards only the forward and backward passes. What follows sees each rank's own shards."""
 
     def __init__(self, plan: RunPlan, model: PanGu, rank: int) -> None:
         super().__init__(auto_prefix=False)
@@ -45,12 +45,12 @@ class TrainStep(nn.Cell):
         self.adam = AdamW(plan, ParameterTuple(for_adam))
         self.muon = Muon(plan, ParameterTuple(for_muon), rank) if for_muon else None
         self.gradient = ms.value_and_grad(self.loss, None, self.weights)
-        self.unscale, self.may_update = setting("unscale"), setting("may_update")
+        self.unscale, self.may_update = host_scalar("unscale"), host_scalar("may_update")
         self.clip_norm = plan.recipe.clip_norm
-        # A piece that several ranks hold must count once in the norm. The last stage keeps its own part of
+        # A shard that several ranks hold must count once in the norm. The last stage keeps its own part of
         # the tied table's gradient after sending it to the first, and that must not count at all.
         owned = plan.layouts(plan.stage_of_rank(rank))
-        self.norm_shares = tuple(1 / owned[w.name].copies if w.name in owned else 0.0 for w in self.weights)
+        self.norm_weights = tuple(1 / owned[w.name].copies if w.name in owned else 0.0 for w in self.weights)
         self.sum_over_ranks = ops.AllReduce() if plan.parallel.chips > 1 else ops.Identity()
         saturates = plan.hardware == ASCEND_910 and ms.get_context("device_target") == "Ascend"
         self.register = OverflowRegister() if saturates else None
@@ -58,8 +58,8 @@ class TrainStep(nn.Cell):
     def unscaled(self, gradient: Tensor) -> Tensor:
         return gradient * self.unscale
 
-    def summed_squares(self, gradient: Tensor, share: float) -> Tensor:
-        return ops.square(gradient).sum() * share
+    def summed_squares(self, gradient: Tensor, weight: float) -> Tensor:
+        return ops.square(gradient).sum() * weight
 
     def loss(
         self, ids: Tensor, targets: Tensor, positions: Tensor, segments: Tensor, weights: Tensor, keys: Tensor
@@ -71,7 +71,7 @@ class TrainStep(nn.Cell):
     ) -> Tensors:
         """The loss (on the last stage), the gradient norm, and whether nothing overflowed."""
         loss, gradients = self.batch_gradients((ids, targets, positions, segments, weights, keys))
-        squares = ops.addn(each(self.summed_squares, gradients, self.norm_shares))
+        squares = ops.addn(hyper_map(self.summed_squares, gradients, self.norm_weights))
         overflows = ops.zeros_like(squares) if self.register is None else self.register(squares)
         totals = self.sum_over_ranks(ops.stack([squares, overflows]))
         norm = ops.sqrt(totals[0])
@@ -84,7 +84,7 @@ class TrainStep(nn.Cell):
         return loss, norm, is_finite
 
 
-class ReplicatedStep(TrainStep):
+class DataParallelStep(TrainStep):
     """Each rank holds the whole model, and is given only its own rows."""
 
     def __init__(self, plan: RunPlan) -> None:
@@ -98,11 +98,11 @@ class ReplicatedStep(TrainStep):
             # One at a time, or they would save no memory.
             microbatch = [ops.depend(field[nth * size : (nth + 1) * size], gradients) for field in rows]
             next_loss, next_gradients = self.gradient(*microbatch)
-            loss, gradients = loss + next_loss, each(ops.add, gradients, next_gradients)
-        return self.sum_over_ranks(loss), each(self.unscaled, each(self.sum_over_ranks, gradients))
+            loss, gradients = loss + next_loss, hyper_map(ops.add, gradients, next_gradients)
+        return self.sum_over_ranks(loss), hyper_map(self.unscaled, hyper_map(self.sum_over_ranks, gradients))
 
 
-class SplitStep(TrainStep):
+class ShardedStep(TrainStep):
     """Each rank is given the whole batch, and MindSpore's parallel compiler shares out the work."""
 
     def __init__(self, plan: RunPlan, rank: int) -> None:
@@ -113,15 +113,17 @@ class SplitStep(TrainStep):
         if accumulates:
             schedule = Pipeline if parallel.pipeline > 1 else GradAccumulation
             self.model = schedule(self.model, parallel.microbatches)
-            self.sums = self.weights.clone("accu_grads", "zeros")  # the compiler finds them by this name
+            self.accumulators = self.weights.clone(
+                "accu_grads", "zeros"
+            )  # the compiler finds them by this name
 
     def batch_gradients(self, rows: Tensors) -> tuple[Tensor, Tensors]:
         loss, gradients = self.gradient(*rows)
         if self.accumulates:
-            return loss, each(self.collected, gradients, self.sums)
-        return loss, each(self.unscaled, gradients)
+            return loss, hyper_map(self.accumulated, gradients, self.accumulators)
+        return loss, hyper_map(self.unscaled, gradients)
 
-    def collected(self, gradient: Tensor, total: Parameter) -> Tensor:
+    def accumulated(self, gradient: Tensor, total: Parameter) -> Tensor:
         """MindSpore's own `PipelineGradReducer` does not compile without an optimizer shard."""
         total = ops.depend(total, gradient)
         result = self.unscaled(gradient if self.shards_optimizer else total)

@@ -13,7 +13,7 @@ from .folder import Progress
 from .layout import Shape
 from .plan import RunPlan
 from .rows import Rows
-from .step import ReplicatedStep, SplitStep, step_settings
+from .step import DataParallelStep, ShardedStep, step_settings
 
 
 class Result(NamedTuple):
@@ -29,13 +29,13 @@ class Trainer:
         stage = plan.stage_of_rank(cluster.rank)
         with ms.nn.utils.no_init_parameters():
             self.graph = (
-                SplitStep(plan, cluster.rank) if plan.parallel.splits_weights else ReplicatedStep(plan)
+                ShardedStep(plan, cluster.rank) if plan.parallel.shards_weights else DataParallelStep(plan)
             )
         blank = np.zeros((plan.recipe.batch_size, plan.model.seq_len), np.int32)
         self.graph.set_train()
         self.graph.compile(*self.inputs(Rows(*[blank] * len(Rows._fields)), None, 1.0))
         shapes = plan.model.parameters()
-        # Where this rank's piece of each of its weights lies in the whole.
+        # Where this rank's shard of each of its weights lies in the whole.
         self.regions = {
             name: (shapes[name], layout.region(shapes[name], cluster.rank))
             for name, layout in plan.layouts(stage).items()
@@ -43,9 +43,9 @@ class Trainer:
         self.parameters = {parameter.name: parameter for parameter in self.graph.get_parameters()}
         self.state = {kept: self.parameters[kept] for name in self.regions for kept in plan.state_names(name)}
 
-    def start(self, piece_of: Callable[[str, Shape, tuple[slice, ...]], np.ndarray]) -> None:
+    def start(self, shard_of: Callable[[str, Shape, tuple[slice, ...]], np.ndarray]) -> None:
         """From first weights, with empty moments."""
-        self._fill((name, piece_of(name, *place)) for name, place in self.regions.items())
+        self._fill((name, shard_of(name, *place)) for name, place in self.regions.items())
 
     def load(self, arrays: Mapping[str, np.ndarray], progress: Progress) -> None:
         """Moments that `arrays` lacks become zero."""
@@ -86,19 +86,19 @@ class Trainer:
         weights = (rows.weights * (scale / max(rows.weights.sum(), 1))).astype(np.float32)
         keys = np.zeros_like(rows.ids) if keys is None else keys
         fields = [rows.ids, rows.targets, rows.positions, rows.segments, weights, keys]
-        if not self.plan.parallel.splits_weights:
+        if not self.plan.parallel.shards_weights:
             fields = [np.split(field, self.cluster.size)[self.cluster.rank] for field in fields]
         return [ms.Tensor(field) for field in fields]
 
-    def _fill(self, pieces: Iterable[tuple[str, np.ndarray]]) -> None:
-        for name, piece in pieces:
+    def _fill(self, shards: Iterable[tuple[str, np.ndarray]]) -> None:
+        for name, shard in shards:
             parameter = self.state[name]
-            if piece.shape != parameter.shape:
+            if shard.shape != parameter.shape:
                 raise RunnerError(
-                    f"on rank {self.cluster.rank}, {name} has shape {list(piece.shape)}, but MindSpore "
+                    f"on rank {self.cluster.rank}, {name} has shape {list(shard.shape)}, but MindSpore "
                     f"compiled it as {list(parameter.shape)}; a run changes its plan by import and export"
                 )
-            _store(parameter, piece)
+            _store(parameter, shard)
         self.graph.init_parameters_data()
 
 

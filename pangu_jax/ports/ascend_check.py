@@ -22,7 +22,7 @@ END_ID = 1
 
 def add_self_check(out: Path, plan: RunPlan) -> None:
     small = self_check.small_plan(plan)
-    weights, rows = self_check.lively_weights(small.model), _rows(small)
+    weights, rows = self_check.random_weights(small.model), _rows(small)
     self_check.write_self_check(out, small, weights, rows._asdict(), jax_steps(small, weights, rows))
 
 

@@ -38,7 +38,7 @@ MUON = MuonRecipe(
     polynomial=(muon.A, muon.B, muon.C),
     norm_epsilon=muon.NORM_EPSILON,
     rms=muon.ADAM_RMS,
-    embedding_pace=optimizer.EMBEDDING_RATE_SCALE,
+    embedding_rate_scale=optimizer.EMBEDDING_RATE_SCALE,
 )
 
 logger = logging.getLogger(__name__)

@@ -1,3 +1,4 @@
+import json
 import math
 import shutil
 from collections import Counter
@@ -12,8 +13,9 @@ from safetensors.numpy import load_file, save_file
 from ascend_bridge import export
 from ascend_bridge.returned import read_returned
 from ascend_bridge.runner.folder import Checkpoints, Progress, metrics_up_to
-from ascend_bridge.runner.initial import initial_piece
+from ascend_bridge.runner.initial import initial_shard
 from ascend_bridge.runner.layout import Layout
+from ascend_bridge.runner.plan import RunPlan
 from ascend_bridge.strategy import read_strategy
 from ascend_bridge.tensor_files import TensorFile
 from ascend_bridge.tensors import transpose
@@ -65,14 +67,14 @@ def test_transpose(shape):
 
 def test_first_weights_have_the_papers_scale_and_do_not_depend_on_the_plan():
     shape = PLAN.model.parameters()[NAME]
-    whole = initial_piece(PLAN, NAME, shape, Layout((1,), (-1, -1)).region(shape, 0))
+    whole = initial_shard(PLAN, NAME, shape, Layout((1,), (-1, -1)).region(shape, 0))
     for rank in range(4):
         region = PLAN.layout_of(NAME, shape).region(shape, rank)
-        assert np.array_equal(initial_piece(PLAN, NAME, shape, region), whole[region])
-    down = initial_piece(PLAN, "layers.2.ffn_down.kernel", shape, (slice(0, 32), slice(0, 64)))
+        assert np.array_equal(initial_shard(PLAN, NAME, shape, region), whole[region])
+    down = initial_shard(PLAN, "layers.2.ffn_down.kernel", shape, (slice(0, 32), slice(0, 64)))
     assert (whole.std(), down.std()) == pytest.approx((0.02, 0.02 / math.sqrt(8)), rel=0.05)
     assert abs(np.corrcoef(whole.ravel(), down.ravel())[0, 1]) < 0.1
-    assert (initial_piece(PLAN, "final_norm.scale", (32,), (slice(8, 16),)) == np.ones(8)).all()
+    assert (initial_shard(PLAN, "final_norm.scale", (32,), (slice(8, 16),)) == np.ones(8)).all()
 
 
 def test_pruning_keeps_the_newest_and_the_best(tmp_path):
@@ -148,10 +150,18 @@ def test_a_damaged_rank_is_named(written, damage, message):
         read_returned(written, None)
 
 
+def test_a_muon_plan_of_format_1_opens(tmp_path):
+    stored = json.loads(PLAN.to_json()) | {"format_version": 1}
+    muon = {"rounds": 5, "polynomial": [3.4, -4.8, 2.0], "norm_epsilon": 1e-7, "rms": 0.2}
+    stored["recipe"]["muon"] = muon | {"embedding_pace": 3.0}
+    (tmp_path / "run_plan.json").write_text(json.dumps(stored))
+    assert RunPlan.read(tmp_path / "run_plan.json").recipe.muon.embedding_rate_scale == 3
+
+
 def test_a_newer_format_is_refused(written):
     plan = written / "run_plan.json"
-    plan.write_text(plan.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(UserError, match="format version 2; upgrade"):
+    plan.write_text(plan.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(UserError, match="format version 3; upgrade"):
         read_returned(written, None)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 sys.path.insert(0, sys.argv[1])
 
-from runner import cells, cluster, data, plan, trainer
+from runner import cluster, data, layers, plan, trainer
 
 place = Path(sys.argv[1]) / "self_check"
 split = plan.RunPlan.read(place / "run_plan.json")
@@ -23,7 +23,7 @@ result = compiled.run(data.read_rows(place / "rows.npz"), data.dropout_keys(alon
 keys = np.concatenate([data.dropout_keys(alone, step) for step in range(100)]).reshape(-1, 1)
 ones = ms.Tensor(np.ones((len(keys), 64), np.float32))
 masks = np.hstack(
-    [cells.Dropout(0.1, (0, site), (1, 64), (1, 1))(ones, ms.Tensor(keys)).asnumpy() for site in (1, 2)]
+    [layers.Dropout(0.1, (0, site), (1, 64), (1, 1))(ones, ms.Tensor(keys)).asnumpy() for site in (1, 2)]
 )
 found = {
     "step": {"loss": result.loss, "grad_norm": result.grad_norm},
