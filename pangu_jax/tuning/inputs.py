@@ -45,7 +45,13 @@ def open_inputs(entries: Sequence[str], flag: str, may_be_text: bool = False) ->
 
 def _open(path: str, weight: float | None, may_be_text: bool) -> Input:
     if tasks := _tasks_at(path):
-        return Input(path, weight, tasks, _pairs_beside(tasks, path))
+        pair_files = _pairs_beside(tasks, path)
+        if bare := ", ".join(each.task.name for each in tasks if not each.train):
+            problem = f"{path} has no train split of {bare}, and what `eval` scores is never tuned on"
+            if not pair_files and not any(each.train for each in tasks):
+                raise UserError(f"{problem}; add {tasks[0].task.example_files[0]}")
+            logger.warning("%s", problem)
+        return Input(path, weight, tasks, pair_files)
     if may_be_text and (not _is_path(path) or NamedSource(path, path, None).prepared):
         return Input(path, weight, [], [])
     files = find_files(path)
@@ -59,13 +65,10 @@ def _pairs_beside(tasks: Sequence[TaskItems], path: str) -> list[epath.Path]:
     in_task_folders = {identity(file) for _, present in found for file in present}
     others = [file for file in find_files(path, suffixes=None) if identity(file) not in splits]
     pairs = [file for file in others if format_suffix(file) in DOCUMENT_SUFFIXES and holds_pairs(file)]
-    if unused := [
-        str(file) for file in others if file not in pairs and identity(file) not in in_task_folders
-    ]:
-        more = f" and {len(unused) - MOST_NAMED} more" if len(unused) > MOST_NAMED else ""
-        logger.warning(
-            "passing over what is neither a task nor pairs: %s%s", ", ".join(unused[:MOST_NAMED]), more
-        )
+    unused = [str(file) for file in others if file not in pairs and identity(file) not in in_task_folders]
+    if unused:
+        names = ", ".join(unused[:MOST_NAMED]) + ", ..." * (len(unused) > MOST_NAMED)
+        logger.warning("passing over %d files that are neither a task's nor pairs: %s", len(unused), names)
     return pairs
 
 
@@ -91,10 +94,4 @@ def _tasks_at(path: str) -> list[TaskItems]:
     if not exists(as_path(path)):
         raise UserError(f"{path}: no such file or folder")
     splits = ((task, tuning_split(task, as_path(path))) for task in (PAPER_TASKS | ADDED_TASKS).values())
-    found = [TaskItems(task, *split) for task, split in splits if split]
-    if bare := ", ".join(each.task.name for each in found if not each.train):
-        problem = f"{path} has no train split of {bare}, and what `eval` scores is never tuned on"
-        if not any(each.train for each in found):
-            raise UserError(f"{problem}; add {found[0].task.example_files[0]}")
-        logger.warning("%s", problem)
-    return found
+    return [TaskItems(task, *split) for task, split in splits if split]

@@ -300,6 +300,8 @@ def test_pairs_beside_or_inside_a_tasks_folder_are_used_and_other_files_are_name
     assert "other.csv" in caplog.text and "test.json" not in caplog.text
     with pytest.raises(UserError, match=r"my_pairs\.csv is given twice"):
         data_for(base, [tmp_path, tmp_path / "my_pairs.csv"])
+    next(tmp_path.glob("afqmc/train.*")).rename(tmp_path / "afqmc/dev.json")
+    assert [part.documents for part in data_for(base, [tmp_path]).parts] == [3]
 
 
 def test_mistakes_are_refused_by_name_and_leave_nothing(base, tuned, tmp_path):
