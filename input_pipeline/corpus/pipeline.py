@@ -27,7 +27,7 @@ from input_pipeline.corpus.shards import Shard, to_line, write_shard
 from input_pipeline.corpus.sources import read_items
 from input_pipeline.corpus.tally import Tally
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import is_remote
+from input_pipeline.io.files import as_path, is_remote
 from input_pipeline.io.output import scratch_folder, write_whole
 from input_pipeline.io.storage import make_folder, sizes_in
 
@@ -53,7 +53,7 @@ def build_corpus(
     """Runs or resumes the job, and returns its report. `start_engine` is given a folder for scratch files."""
     job, tasks, settings = plan(inputs, out, config, steps)
     filters = _filter_status(_refiner(job), {task.kind for task in tasks})
-    folder = epath.Path(job.out)
+    folder = as_path(job.out)
     if report := _earlier_report(folder, settings):
         logger.info("%s is already finished", out)
     else:
@@ -83,7 +83,7 @@ def _run(job: Job, tasks: list[Task], engine: Engine) -> Tally:
     ]
     shards = sorted(engine.total(partial(_stage, job), stripes, "reading"))
     for name in ("dropped", *(f"kept/{kind}" for kind in {task.kind for task in tasks})):
-        make_folder(epath.Path(job.out, name))
+        make_folder(as_path(job.out) / name)
     if not shards:
         return Tally(job.config)
     mail = None
@@ -95,7 +95,7 @@ def _run(job: Job, tasks: list[Task], engine: Engine) -> Tally:
 def _stage(job: Job, assignment: tuple[Task, int, int]) -> list[Staged]:
     """Refines every `stripes`th shard of a task, but for those that an earlier run finished."""
     task, stripe, stripes = assignment
-    work = epath.Path(job.out, WORK)
+    work = as_path(job.out) / WORK
     receipt = work / f"{task.number:05}.{stripe}-of-{stripes}.json"
     if receipt.exists():
         return [Staged(*shard) for shard in orjson.loads(receipt.read_bytes())]
@@ -127,13 +127,13 @@ def _items(job: Job, task: Task) -> Iterator[tuple[int, Item]]:
 
 
 def _passed(job: Job, shards: list[Staged], number: int) -> Shard:
-    return Shard(epath.Path(job.out, WORK, f"{shards[number].name}.passed"))
+    return Shard(as_path(job.out) / WORK / f"{shards[number].name}.passed")
 
 
 def _finish(job: Job, shards: list[Staged], deduplicated: bool, number: int, inbox: Inbox) -> Tally:
     name, kind = shards[number]
     duplicates, copies = verdicts(inbox) if deduplicated else ({}, {})
-    passed, rejected = _passed(job, shards, number), Shard(epath.Path(job.out, WORK, f"{name}.dropped"))
+    passed, rejected = _passed(job, shards, number), Shard(as_path(job.out) / WORK / f"{name}.dropped")
     tally = Tally(job.config)
     for record in rejected:
         tally.count(record)
@@ -148,7 +148,7 @@ def _finish(job: Job, shards: list[Staged], deduplicated: bool, number: int, inb
         tally.count(record, copies.get(row, 0))
     for folder, lines in ((f"kept/{kind}", kept), ("dropped", dropped)):
         if lines:
-            write_shard(epath.Path(job.out, folder, f"{name}.jsonl.zst"), lines)
+            write_shard(as_path(job.out) / folder / f"{name}.jsonl.zst", lines)
     return tally.trimmed()
 
 

@@ -13,8 +13,9 @@ from etils import epath
 from input_pipeline.corpus.drop import Drop
 from input_pipeline.corpus.items import Chapter, Item, Page, looks_like_html, too_large
 from input_pipeline.corpus.warc import read_warc
-from input_pipeline.io.errors import EmptyInputError, UserError
+from input_pipeline.io.errors import EmptyInputError, StorageError, UserError
 from input_pipeline.io.files import DOCUMENT_SUFFIXES, as_path, find_files, format_suffix
+from input_pipeline.io.storage import open_file
 from input_pipeline.readers.decoding import open_bytes
 from input_pipeline.readers.documents import read_documents
 
@@ -41,7 +42,7 @@ def input_files(path: str) -> list[epath.Path]:
 
 
 def read_items(path: str, max_page_bytes: int) -> Iterator[Item]:
-    """Never raises for what a file holds: a fault becomes an item that is dropped."""
+    """Never raises for what a file holds: damage becomes an item that is dropped."""
     suffix = _format(epath.Path(path))
     try:
         if suffix in PAGE_SUFFIXES:
@@ -54,6 +55,8 @@ def read_items(path: str, max_page_bytes: int) -> Iterator[Item]:
             yield from _epub(path, max_page_bytes)
         else:
             yield from _documents(path)
+    except StorageError:
+        raise
     except UserError as error:
         yield Item(path, Drop("unreadable", str(error)))
     except (FileNotFoundError, PermissionError) as error:
@@ -66,6 +69,8 @@ def _format(path: epath.Path) -> str:
     try:
         with open_bytes(path) as stream:
             start = stream.read(2048)
+    except StorageError:
+        raise
     except UserError:
         return suffix
     return ".warc" if start.startswith(b"WARC/") else ".html" if looks_like_html(start) else suffix
@@ -100,7 +105,7 @@ def _epub(path: str, max_page_bytes: int) -> Iterator[Item]:
         RuntimeError,
     )
     try:
-        with epath.Path(path).open("rb") as file, zipfile.ZipFile(file) as book:
+        with open_file(path) as file, zipfile.ZipFile(file) as book:
 
             def read(name: str) -> bytes:
                 if book.getinfo(name).file_size > max_page_bytes:

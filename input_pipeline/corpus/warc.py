@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from etils import epath
 from fastwarc.warc import ArchiveIterator, WarcRecord, WarcRecordType
 
 from input_pipeline.corpus.characters import decode_page
 from input_pipeline.corpus.drop import Drop
 from input_pipeline.corpus.items import Item, Page, looks_like_html, too_large
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.storage import open_file
 
 _GZIP_MEMBER = b"\x1f\x8b\x08"
 _WITHOUT_TEXT = ("warcinfo", "request", "metadata", "revisit")
@@ -17,7 +17,7 @@ _WITHOUT_TEXT = ("warcinfo", "request", "metadata", "revisit")
 
 def read_warc(path: str, max_page_bytes: int) -> Iterator[Item]:
     """A damaged stretch becomes one unreadable item, and reading goes on at the next record."""
-    with epath.Path(path).open("rb") as file:
+    with open_file(path) as file:
         if not (opening := file.read(3)):
             raise UserError(f"{path}: the file is empty")
         marker = _GZIP_MEMBER if opening == _GZIP_MEMBER else b"WARC/1."

@@ -18,6 +18,7 @@ from etils import epath
 from input_pipeline.dataset import tfds_format
 from input_pipeline.dataset.hash_table import ENTRY, hash_of
 from input_pipeline.dataset.prepared import SHARDS, Shard, token_dtype
+from input_pipeline.io.files import as_path
 from input_pipeline.io.grouping import in_groups
 from input_pipeline.io.output import drafts_removed_on_sigterm, write_whole
 from input_pipeline.readers.text_files import TextFile
@@ -69,7 +70,7 @@ class Group:
     ) -> None:
         """This thread reads, a pool encodes outside Python's lock, and one more thread writes."""
         texts = (text for file in self.files for text in file.texts(skip_bad))
-        names = []
+        folder, names = as_path(self.marker.parent), []  # in a worker, this sets up the store's client
         with (
             drafts_removed_on_sigterm(),
             ThreadPoolExecutor(threads) as encoders,
@@ -78,7 +79,7 @@ class Group:
             writing = writer.submit(lambda: None)
             for number, batches in enumerate(_shards(texts)):
                 names.append(f"{self.name}-{number:05d}")
-                if not (self.marker.parent / f"{names[-1]}.index").exists():
+                if not (folder / f"{names[-1]}.index").exists():
                     encoded = [encoders.submit(encode_documents, batch, self.tokenizer) for batch in batches]
                     writing.result()  # raises its fault, and keeps at most two shards in memory
                     writing = writer.submit(self._write_shard, names[-1], encoded)

@@ -11,8 +11,9 @@ import numpy as np
 from etils import epath
 
 from input_pipeline.io.errors import EmptyInputError, UserError
-from input_pipeline.io.files import is_remote
+from input_pipeline.io.files import as_path, is_remote
 from input_pipeline.io.output import scratch_folder, whole_file, write_whole
+from input_pipeline.io.storage import open_file
 from input_pipeline.readers.documents import Document, OnBad
 
 PREFIX = "tfds://"
@@ -69,7 +70,7 @@ def open_text_data_set(
     data_set, _, split = name.removeprefix(PREFIX).partition("@")
     root = os.environ.get("TFDS_DATA_DIR") or str(Path.home() / "tensorflow_datasets")
     try:
-        info = tfds.core.read_only_builder.builder_from_files(data_set, data_dir=root).info
+        info = tfds.core.read_only_builder.builder_from_files(data_set, data_dir=as_path(root)).info
     except (tfds.core.DatasetNotFoundError, ValueError):
         raise UserError(
             f"{name}: no such data set under {root} (TFDS_DATA_DIR); build it with `tfds build {data_set}`"
@@ -112,7 +113,7 @@ def _array_records(path: epath.Path) -> Iterator[bytes]:
     from array_record.python.array_record_module import ArrayRecordReader
 
     with scratch_folder() as scratch:
-        reader = ArrayRecordReader(str(path.copy(scratch / "records") if is_remote(path) else path))
+        reader = ArrayRecordReader(str(as_path(path).copy(scratch / "records") if is_remote(path) else path))
         count = reader.num_records()
         for start in range(0, count, 1024):
             yield from reader.read(start, min(start + 1024, count))
@@ -121,7 +122,7 @@ def _array_records(path: epath.Path) -> Iterator[bytes]:
 
 def _tf_records(path: epath.Path) -> Iterator[bytes]:
     """Each record is its length, a checksum, its bytes and a checksum. TFDS reads them only by TensorFlow."""
-    with path.open("rb") as file:
+    with open_file(path) as file:
         while header := file.read(12):
             length = struct.unpack("<Q", header[:8])[0] if len(header) == 12 else -1
             if not 0 <= length < 2**31 or len(record := file.read(length + 4)) < length + 4:

@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class EmptyInputError(UserError):
     """A file or record with nothing in it, so passing over it loses nothing."""
+
+
+class StorageError(UserError):
+    """The disk or store failed. That says nothing about the file, so it must never be taken for damage."""

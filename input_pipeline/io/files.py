@@ -3,12 +3,11 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from importlib.util import find_spec
 
 from etils import epath
 
-from input_pipeline.io.errors import UserError
-from input_pipeline.io.extras import install_line
+from input_pipeline.io.errors import StorageError, UserError
+from input_pipeline.io.object_store import client_for
 
 PathLike = str | os.PathLike[str]
 
@@ -32,7 +31,6 @@ _OUR_OUTPUTS = (
 )
 _CORPUS_ENTRIES = {"kept", "dropped", "report.json", "report.html"}
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
-_CLIENTS = {"gs": "gcsfs", "s3": "s3fs"}
 
 logger = logging.getLogger(__name__)
 
@@ -58,11 +56,7 @@ def as_path(path: PathLike) -> epath.Path:
     if not str(path):
         raise UserError("a path is empty")
     if is_remote(path):
-        client = _CLIENTS.get(str(path).partition("://")[0])
-        if client is None:
-            raise UserError(f"{path}: only local, gs:// and s3:// paths can be used")
-        if find_spec(client) is None:
-            raise UserError(f"{path}: this needs {client}. Run: {install_line('cloud')}")
+        client_for(path)
     return epath.Path(path).expanduser()
 
 
@@ -71,7 +65,7 @@ def exists(path: epath.Path) -> bool:
     try:
         return path.exists()
     except Exception as error:  # each store's client has errors of its own
-        raise UserError(f"{path}: cannot be reached ({error})") from None
+        raise StorageError(f"{path}: cannot be reached ({error})") from None
 
 
 def is_remote(path: PathLike) -> bool:

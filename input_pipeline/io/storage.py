@@ -1,21 +1,28 @@
 """What stored files need of a disk or an object store, beyond what `epath` offers."""
 
+import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from etils import epath
 
-from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import is_remote
+from input_pipeline.io.errors import StorageError, UserError
+from input_pipeline.io.files import PathLike, as_path, is_remote
+from input_pipeline.io.object_store import client_for
+
+BUFFER_BYTES = 1 << 18
+_BAD_PATH = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
 
 def cache_folder() -> epath.Path:
-    return epath.Path(os.environ.get("PANGU_CACHE") or "~/.cache/pangu-jax").expanduser()
+    return as_path(os.environ.get("PANGU_CACHE") or "~/.cache/pangu-jax")
 
 
 def upload(file: Path, path: epath.Path) -> None:
-    _store(path).put_file(str(file), str(path))
+    client_for(path).put_file(str(file), str(path))
 
 
 def make_folder(path: epath.Path) -> None:
@@ -29,9 +36,10 @@ def sizes_in(folder: epath.Path) -> dict[str, int]:
         if not is_remote(folder):
             with os.scandir(folder) as entries:
                 return {entry.name: entry.stat().st_size for entry in entries if entry.name[0] != "."}
-        _store(folder).invalidate_cache()  # other machines write here too
+        client_for(folder).invalidate_cache()  # other machines write here too
         return {
-            epath.Path(entry["name"]).name: entry["size"] for entry in _store(folder).ls(str(folder), True)
+            epath.Path(entry["name"]).name: entry["size"]
+            for entry in client_for(folder).ls(str(folder), True)
         }
     except FileNotFoundError:
         return {}
@@ -40,7 +48,7 @@ def sizes_in(folder: epath.Path) -> dict[str, int]:
 def size_and_stamp(path: epath.Path) -> tuple[int, str]:
     """The stamp changes whenever the file does."""
     if is_remote(path):
-        info = _store(path).info(str(path))
+        info = client_for(path).info(str(path))
         return info["size"], str(info.get("ETag") or info.get("generation"))
     status = Path(path).stat()
     return status.st_size, str(status.st_mtime_ns)
@@ -50,7 +58,8 @@ def read_range(path: str, start: int, stop: int) -> bytes:
     if start == stop:
         return b""
     if is_remote(path):
-        data = _store(path).cat_file(path, start=start, end=stop)
+        with _storage_faults(path):
+            data = client_for(path).cat_file(path, start=start, end=stop)
     else:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (this runs for every row)
             data = os.pread(file.fileno(), stop - start, start)
@@ -59,13 +68,43 @@ def read_range(path: str, start: int, stop: int) -> bytes:
     return data
 
 
-def _store(path: epath.Path | str) -> Any:
-    import fsspec
+def open_file(path: PathLike) -> io.BufferedReader:
+    """For reading. A failure of the disk or store is a StorageError, which no parser takes for damage."""
+    path = as_path(path)
+    with _storage_faults(path, but=(FileNotFoundError,) if is_remote(path) else _BAD_PATH):
+        return io.BufferedReader(_GuardedFile(path), BUFFER_BYTES)
 
-    return fsspec.filesystem(str(path).partition("://")[0])
+
+class _GuardedFile(io.RawIOBase):
+    def __init__(self, path: epath.Path) -> None:
+        self._path = path
+        self._file: Any = None
+        self._file = path.open("rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._file.seekable()
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        with _storage_faults(self._path):
+            return self._file.readinto(buffer)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        super().close()
 
 
-def write_whole(path: epath.Path, data: bytes) -> None:
-    from input_pipeline.io import output
-
-    output.write_whole(path, data)
+@contextmanager
+def _storage_faults(path: PathLike, but: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    try:
+        yield
+    except but:
+        raise
+    except Exception as error:  # each store's client has errors of its own
+        raise StorageError(f"{path}: cannot be read ({getattr(error, 'strerror', None) or error})") from None

@@ -11,17 +11,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import chardet
-from etils import epath
 from isal import igzip, isal_zlib
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import PathLike
+from input_pipeline.io.storage import BUFFER_BYTES, open_file
 
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "gb18030", "big5hkscs")
 _LOOK_ALIKES = ("euc_kr", "euc_jis_2004")  # valid as GB18030 too, where they would be nonsense
 NOT_TEXT = "not text in UTF-8, GB18030, Big5 or UTF-16"
 MAX_RECORD_CHARACTERS = 64_000_000
-_HEAD_BYTES = 1 << 18
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _CONFIDENT = 0.5
 _PASSAGE = re.compile(rb"(?:[\x80-\xff][\0-\x7f]*+){39}[\x80-\xff][^\r\n]*")  # 40 bytes beyond ASCII, or more
@@ -67,8 +66,7 @@ def is_damaged(text: str) -> bool:
 def open_bytes(path: PathLike) -> Iterator[io.BufferedReader]:
     """A plain, gzip or zstd file. Faults met while it is read become a UserError that names it."""
     try:
-        with epath.Path(path).open("rb") as file:
-            stream = _buffered(file)
+        with open_file(path) as stream:
             if stream.peek().startswith(_GZIP_MAGIC):
                 stream = _buffered(igzip.IGzipFile(fileobj=stream))
             elif stream.peek().startswith(_ZSTD_MAGIC):
@@ -84,7 +82,7 @@ def open_bytes(path: PathLike) -> Iterator[io.BufferedReader]:
 
 
 def _buffered(stream: Any) -> io.BufferedReader:
-    return io.BufferedReader(stream, _HEAD_BYTES)
+    return io.BufferedReader(stream, BUFFER_BYTES)
 
 
 def _encoding_of(head: bytes, name: PathLike) -> str:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 import orjson
-from etils import epath
 
-from input_pipeline.io.errors import EmptyInputError, UserError
+from input_pipeline.io.errors import EmptyInputError, StorageError, UserError
 from input_pipeline.io.files import (
     DOCUMENT_SUFFIXES,
     JSON_SUFFIXES,
@@ -18,6 +17,7 @@ from input_pipeline.io.files import (
     find_files,
     format_suffix,
 )
+from input_pipeline.io.storage import open_file
 from input_pipeline.readers.decoding import MAX_RECORD_CHARACTERS, NOT_TEXT, PathLike, is_damaged, open_text
 from input_pipeline.readers.tables import table_rows
 
@@ -105,6 +105,8 @@ def _named_twice(record: Record, wanted: tuple[str, ...]) -> str | None:
 def _until_fault(entries: Iterator[Any]) -> Iterator[Any]:
     try:
         yield from entries
+    except StorageError:
+        raise
     except UserError as error:
         yield error
 
@@ -189,7 +191,7 @@ def _parquet_rows(path: PathLike, columns: tuple[str, ...] | None) -> Iterator[A
     import pyarrow.parquet
 
     try:
-        with epath.Path(path).open("rb") as file:
+        with open_file(path) as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             names = table.schema_arrow.names
             if columns:

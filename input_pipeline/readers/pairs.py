@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from input_pipeline.io.errors import UserError
+from input_pipeline.io.errors import StorageError, UserError
 from input_pipeline.io.files import TABLE_SUFFIXES, format_suffix
 from input_pipeline.readers.decoding import PathLike
 from input_pipeline.readers.documents import Record, read_records
@@ -21,6 +21,8 @@ def read_pairs(path: PathLike) -> Iterator[tuple[str, str]]:
 def holds_pairs(path: PathLike) -> bool:
     try:
         return "completion" in next(read_records(path, fields=FIELDS))
+    except StorageError:
+        raise
     except UserError:  # whoever reads it as text will say what is wrong with it
         return False
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.commands import ROOT, environment, refused, succeeds
+from tests.input_pipeline.flaky_store import flaky
 from tests.input_pipeline.object_stores import emulated_gcs, emulated_s3
 from tests.input_pipeline.texts import made_up, write_texts
 
@@ -48,3 +49,73 @@ def test_two_machines_prepare_in_a_store_what_one_prepares_on_disk(tmp_path, sam
 
         assert "did not write" in refused(*command, f"--out={url}/text", env=env)
         assert f"{url}-absent/ready" in refused(*command, f"--out={url}-absent/ready", env=env)
+
+
+ROUND_TRIP = """
+import sys
+from input_pipeline.io import object_store
+from input_pipeline.io.files import as_path
+from input_pipeline.io.output import send_ahead, whole_folder
+from input_pipeline.io.storage import read_range, sizes_in
+from input_pipeline.readers.documents import read_documents
+object_store.FIRST_DELAY_SECONDS = object_store.MAX_DELAY_SECONDS = 0.001
+out, text = as_path(sys.argv[1]) / "out", "字" * 5000
+with whole_folder(out, "manifest") as draft:
+    (draft / "a.txt").write_text(text)
+    send_ahead(draft)
+    assert not list(draft.iterdir())
+    (draft / "manifest").write_text("{}")
+assert sizes_in(out) == {"a.txt": 15000, "manifest": 2}
+assert (out / "manifest").read_bytes() == b"{}" and not (out / "absent").exists()
+assert read_range(str(out / "a.txt"), 3, 9).decode() == "字字"
+assert [document.text for document in read_documents(out / "a.txt")] == [text]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("emulated", [emulated_s3, emulated_gcs])
+def test_reads_and_writes_outlast_long_runs_of_failures(emulated):
+    with emulated() as store, flaky(store, latency=0, failure_rate=0.8) as ((url, env), faults):
+        python(ROUND_TRIP, url, env=env)
+    assert len(faults.requests) > 50
+
+
+OUTAGE = """
+import sys
+from input_pipeline.io import object_store
+from input_pipeline.io.errors import StorageError
+from input_pipeline.io.files import as_path
+from input_pipeline.readers.documents import read_documents
+object_store.RETRY_SECONDS = 0.2
+try:
+    list(read_documents(f"{sys.argv[1]}/a.txt", on_bad=print))
+except StorageError as error:
+    print("not damage:", error)
+object_store.RETRY_SECONDS, object_store.OUTAGE_SECONDS = 10**6, 0.1
+with object_store.abandoning_when(lambda: True):
+    try:
+        as_path(f"{sys.argv[1]}/a/b").is_dir()
+    except StorageError:
+        print("abandoned")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("emulated", [emulated_s3, emulated_gcs])
+def test_an_outage_that_does_not_end_is_neither_damage_nor_absence(emulated):
+    with emulated() as store, flaky(store, latency=0, failure_rate=1) as ((url, env), _):
+        first, second = python(OUTAGE, url, env=env).decode().splitlines()
+    assert first.startswith(f"not damage: {url}/a.txt") and "has been failing" in first
+    assert second == "abandoned"
+
+
+@pytest.mark.slow
+def test_an_installed_tensorflow_is_not_used_for_paths(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was loaded')")
+    script = f"""
+import sys; sys.path.append({str(tmp_path)!r})
+from input_pipeline.io.files import as_path
+assert as_path(".").exists() and not as_path(sys.argv[1] + "/absent").exists()
+"""
+    with emulated_s3() as (url, env):
+        python(script, url, env=env)

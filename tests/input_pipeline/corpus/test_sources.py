@@ -1,9 +1,16 @@
+import errno
 import gzip
+import io
+import json
 import os
 import zipfile
 
+import pyarrow.parquet
 import pytest
+from etils import epath
 
+from input_pipeline.corpus.sources import read_items
+from input_pipeline.io.errors import StorageError
 from tests.input_pipeline.corpus.made_up import build, page, prose, records, texts, warc_record, write_warc
 
 TITLE = "今天的一条新闻标题\n"
@@ -130,3 +137,28 @@ def test_a_100_mb_page_is_dropped_unread(tmp_path):
         file.truncate(100_000_000)
     (tmp_path / "deep.html").write_text("<div>" * 100_000 + prose(1))
     assert read(tmp_path, tmp_path / "huge.html", tmp_path / "deep.html") == ({}, ["too_deep", "too_large"])
+
+
+@pytest.mark.parametrize("name", ["a.warc", "a.warc.gz", "a.jsonl.gz", "a.jsonl.zst", "a.parquet", "a.html"])
+def test_a_failing_disk_or_network_is_not_taken_for_damage(tmp_path, monkeypatch, name):
+    texts = [prose(number, 2000) for number in range(200)]
+    if "warc" in name:
+        records = [warc_record(number, page(text).encode()) for number, text in enumerate(texts)]
+        data = b"".join(gzip.compress(record, 0) if "gz" in name else record for record in records)
+    else:
+        data = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+        data = pyarrow.compress(data, "zstd", asbytes=True) if "zst" in name else data
+        data = gzip.compress(data, 0) if "gz" in name else data
+    (tmp_path / name).write_bytes(data)
+    if "parquet" in name:
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), tmp_path / name)
+
+    class Failing(io.FileIO):
+        def readinto(self, buffer):
+            if self.tell() + len(buffer) > (tmp_path / name).stat().st_size / 2:
+                raise ConnectionResetError(errno.ECONNRESET, "Connection reset by peer")
+            return super().readinto(buffer)
+
+    monkeypatch.setattr(type(epath.Path()), "open", lambda path, _: io.BufferedReader(Failing(path)))
+    with pytest.raises(StorageError, match=f"{name}: cannot be read .Connection reset"):
+        list(read_items(str(tmp_path / name), 10**7))
