@@ -1,7 +1,8 @@
-"""Checkpoints of the authors' 2021 code: one whole file, or the rank files that they released."""
+"""Checkpoints of the authors' 2021 code and of MindFormers: one whole file, or a folder of rank files."""
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
@@ -16,19 +17,26 @@ TABLE_FILES = {  # the release has its embeddings in files of their own
     f"backbone.{name}.embedding_table": f"{name}.npy"
     for name in ("word_embedding", "position_embedding", "top_query_embedding")
 }
-OPTIMIZER_PREFIXES = ("adam_m.", "adam_v.", "moment1.", "moment2.", "lamb_m.", "lamb_v.", "accu_grads.")
+OPTIMIZER_STATES = {
+    "adam_m", "adam_v", "moment1", "moment2", "exp_avg", "exp_avg_sq", "lamb_m", "lamb_v", "accu_grads",
+}  # fmt: skip
+KV_CACHE_SUFFIXES = (".key_past", ".value_past")  # saved as parameters by a model built with use_past
 
 
-def read_weights(source: epath.Path, strategy: epath.Path | None) -> dict[str, LazyTensor]:
-    """Under MindSpore's names, from a `.ckpt` file or a folder of rank files. Optimizer state is left out."""
+class Checkpoint(NamedTuple):
+    weights: dict[str, LazyTensor]  # under MindSpore's names
+    pipeline_stages: int | None  # only a strategy file tells
+
+
+def read_checkpoint(source: epath.Path, strategy: epath.Path | None) -> Checkpoint:
     if source.is_dir():
         return _from_ranks(source, strategy)
     if strategy is not None:
         raise UserError(f"--strategy describes rank files, so --source must be their folder, not {source}")
-    return _weights_only(open_weights(source).tensors())
+    return Checkpoint(_weights_only(open_weights(source).tensors()), None)
 
 
-def _from_ranks(folder: epath.Path, strategy_path: epath.Path | None) -> dict[str, LazyTensor]:
+def _from_ranks(folder: epath.Path, strategy_path: epath.Path | None) -> Checkpoint:
     if not find_rank_files(folder):
         raise UserError(
             f"{folder} holds no rank files (filerted_N.ckpt or rank_N/); for a single .ckpt, pass the file"
@@ -47,11 +55,11 @@ def _from_ranks(folder: epath.Path, strategy_path: epath.Path | None) -> dict[st
             raise UserError(f"{folder} lacks {file_name}, and its rank files do not hold {name}")
     # A whole missing block would otherwise pass for a shallower model.
     require_names(tensors.keys() & strategy.keys(), filter(_is_backbone, strategy), folder)
-    return tensors
+    return Checkpoint(tensors, 1 + max(placement.stage for placement in strategy.values()))
 
 
 def _is_backbone(name: str) -> bool:
-    return name.startswith("backbone.")
+    return name.startswith("backbone.") and not name.endswith(KV_CACHE_SUFFIXES)
 
 
 def _strategy_beside(folder: epath.Path) -> epath.Path:
@@ -65,11 +73,12 @@ def _strategy_beside(folder: epath.Path) -> epath.Path:
 
 
 def _weights_only(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Without moments, and without counters such as the step and the loss scale."""
+    """Without optimizer state, KV caches, or counters such as the step and the loss scale."""
     return {
         name: tensor
         for name, tensor in tensors.items()
-        if not name.startswith(OPTIMIZER_PREFIXES) and (_is_backbone(name) or math.prod(tensor.shape) > 1)
+        if not (name.partition(".")[0] in OPTIMIZER_STATES or name.endswith(KV_CACHE_SUFFIXES))
+        and (_is_backbone(name) or math.prod(tensor.shape) > 1)
     }
 
 

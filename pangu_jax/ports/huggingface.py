@@ -13,8 +13,8 @@ from etils import epath
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.output import whole_folder
 from input_pipeline.io.tensor_file import TensorFile, write_safetensors
-from input_pipeline.io.tensors import LazyTensor
-from input_pipeline.tokenizer.tokenizer import FILE_NAME
+from input_pipeline.io.tensors import LazyTensor, listed
+from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
 from pangu_jax.kernels.xla.norm import NORM_EPSILON
 from pangu_jax.ports import torch_files
 from pangu_jax.ports.models import read_settings, with_settings, write_settings
@@ -67,7 +67,7 @@ def export_hf(model: StoredModel, out: epath.Path) -> None:
             write_settings(folder / "tokenizer_config.json", _tokenizer_config_of(model))
 
 
-def read_hf(folder: epath.Path, num_heads: int | None) -> StoredModel:
+def read_hf(folder: epath.Path, num_heads: int | None, tokenizer: Tokenizer | None) -> StoredModel:
     """Our own export, or a checkpoint of the public port. No code in the folder is run."""
     if not (folder / "config.json").exists():
         if (folder / "adapter_config.json").exists():
@@ -93,6 +93,8 @@ def read_hf(folder: epath.Path, num_heads: int | None) -> StoredModel:
     if layers != model.config.num_layers:
         raise UserError(f"{folder} holds {model.config.num_layers} layers, but config.json says {layers}")
     _check_function(config, folder)
+    if tokenizer and model.config.vocab_size > tokenizer.vocab_size:
+        _refuse_added_tokens(folder, tokenizer.vocab_size)
     return with_settings(model, config, config.get("eos_token_id"), config.get("pad_token_id"))
 
 
@@ -141,6 +143,18 @@ def _check_function(config: Mapping[str, Any], folder: epath.Path) -> None:
         raise UserError(f"{folder} has activation_function={activation}, but PanGu-α uses GELU")
     if (epsilon := config.get("layer_norm_epsilon", NORM_EPSILON)) != NORM_EPSILON:
         raise UserError(f"{folder} has layer_norm_epsilon={epsilon}, but PanGu-α uses {NORM_EPSILON}")
+    if not config.get("scale_attn_weights", True):
+        raise UserError(f"{folder} has scale_attn_weights off, but PanGu-α scales its attention scores")
+
+
+def _refuse_added_tokens(folder: epath.Path, vocab_size: int) -> None:
+    """Their rows were trained, and must not be dropped as padding."""
+    file = folder / "added_tokens.json"
+    ids = read_settings(file) if file.exists() else {}
+    if added := [token for token, number in ids.items() if number not in range(vocab_size)]:
+        raise UserError(
+            f"{file} adds {listed(added)} to the vocabulary, which our tokenizer cannot represent"
+        )
 
 
 def _write_weights(folder: Path, tensors: Mapping[str, LazyTensor]) -> None:

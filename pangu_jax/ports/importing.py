@@ -23,6 +23,7 @@ def import_weights(
     num_heads: int | None = None,
     strategy: PathLike | None = None,
     tokenizer_file: PathLike | None = None,
+    final_norm: str | None = None,
 ) -> str:
     """Returns a line that says what was written."""
     source, step = split_step(location)
@@ -30,8 +31,9 @@ def import_weights(
         raise UserError(f"{source}: no such file or folder")
     given = Tokenizer.load(tokenizer_file) if tokenizer_file else None
     if framework == "mindspore" and (export := _export_of(source, step)):
-        if strategy:
-            raise UserError(f"{source} is an Ascend export, which has its own strategy; leave out --strategy")
+        if strategy or final_norm:
+            flag = "strategy" if strategy else "final_norm"
+            raise UserError(f"{source} is an Ascend export, which has its own {flag}; leave out --{flag}")
         from pangu_jax.ports.ascend_import import import_run  # loads Orbax
 
         reached = import_run(*export, as_path(out), num_heads, given)
@@ -42,12 +44,14 @@ def import_weights(
         raise UserError("--strategy is only for --from=mindspore")
     tokenizer = given or tokenizer_beside(source)
     if framework == "hf":
-        model = read_hf(source, num_heads)
+        model = read_hf(source, num_heads, tokenizer)
     elif framework == "megatron":
         model = read_megatron(source, num_heads, tokenizer)
     else:
-        model = read_mindspore(source, as_path(strategy) if strategy else None, num_heads)
+        model = read_mindspore(source, as_path(strategy) if strategy else None, num_heads, final_norm)
         model = model if tokenizer else with_settings(model, {}, END_ID, PAD_ID)
+    if final_norm not in (None, model.config.final_norm):
+        raise UserError(f"--final_norm={final_norm} is wrong: {source} has it {model.config.final_norm}")
     config = write_imported(model, as_path(out), tokenizer)
     return (
         f"{out}: {config.num_layers} layers of width {config.hidden_size}, {config.num_heads} heads, "

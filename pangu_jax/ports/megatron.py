@@ -20,7 +20,7 @@ from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
 from pangu_jax.config import ModelConfig
 from pangu_jax.model.weights import stored_specs
 from pangu_jax.ports import torch_files
-from pangu_jax.ports.models import read_settings, with_settings, write_settings
+from pangu_jax.ports.models import read_settings, with_settings, without_padding, write_settings
 from pangu_jax.ports.naming import PUBLISHED_HEADS, Naming
 from pangu_jax.storage.model_folder import StoredModel
 from partitioning.plan import divisors
@@ -49,7 +49,8 @@ NAMING = Naming(
 )
 TRACKER, RANK_FILE = "latest_checkpointed_iteration.txt", "model_optim_rng.pt"
 SETTINGS = "pangu.json"  # what Megatron takes as flags
-RELEASED_VOCAB_SIZE, MAX_PADDING_A_RANK = 40_000, 128
+RELEASED_VOCAB_SIZE = 40_000
+PADDING_PER_RANK = 128  # rows by which Megatron rounds up the word embedding, by default
 
 
 def export_megatron(model: StoredModel, out: epath.Path, tensor: int) -> None:
@@ -104,7 +105,7 @@ def read_megatron(source: epath.Path, num_heads: int | None, tokenizer: Tokenize
         raise UserError(
             f"{source}: {SETTINGS} has vocab_size={vocab_size!r}, which is not a number of tokens"
         )
-    model = _without_padding(model, vocab_size, len(files))
+    model = without_padding(model, vocab_size, PADDING_PER_RANK * len(files))
     return with_settings(model, settings, settings.get("end_id"), settings.get("pad_id"))
 
 
@@ -192,13 +193,3 @@ def _joined(
         if not np.array_equal(piece.read(), first.read(), equal_nan=True):
             raise UserError(f"{name} should be the same on every rank, but differs in {files[0]} and {file}")
     return first
-
-
-def _without_padding(model: StoredModel, vocab_size: int, ranks: int) -> StoredModel:
-    """Megatron rounds the word table up, by default to 128 rows a rank."""
-    if not 0 < model.config.vocab_size - vocab_size < MAX_PADDING_A_RANK * ranks:
-        return model
-    weights = {**model.weights, "word_embedding": model.weights["word_embedding"].first_rows(vocab_size)}
-    return dataclasses.replace(
-        model, config=dataclasses.replace(model.config, vocab_size=vocab_size), weights=weights
-    )

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import logging
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,9 @@ from pangu_jax.storage.model_folder import StoredModel, write_model
 DROPOUTS: tuple[str, ...] = ("dropout", "attention_dropout")
 SIZES = ("num_layers", "hidden_size", "ffn_size", "num_heads", "seq_len", "vocab_size")
 PORTED_FIELDS = (*SIZES, *DROPOUTS, "final_norm")  # those that every port obeys or refuses
+MAX_ALIGNMENT = 1024  # rows; Megatron's 128 for each of 8 ranks
+
+logger = logging.getLogger(__name__)
 
 
 def require_representable(config: ModelConfig, port: str, weight_names: Collection[str]) -> None:
@@ -51,6 +56,17 @@ def with_settings(model: StoredModel, settings: Mapping[str, Any], end_id: Any, 
     return dataclasses.replace(model, config=config, end_id=end_id, pad_id=pad_id)
 
 
+def without_padding(model: StoredModel, vocab_size: int, multiple: int = 1) -> StoredModel:
+    """Drops the rows that round the word embedding up, to `multiple` or to a multiple of a power of two."""
+    rows = model.config.vocab_size
+    if not 0 < rows - vocab_size < max(multiple, math.gcd(rows, MAX_ALIGNMENT)):
+        return model
+    logger.info("the word embedding is padded from %d to %d rows; the padding is dropped", vocab_size, rows)
+    weights = {**model.weights, "word_embedding": model.weights["word_embedding"].first_rows(vocab_size)}
+    config = dataclasses.replace(model.config, vocab_size=vocab_size)
+    return dataclasses.replace(model, config=config, weights=weights)
+
+
 def tokenizer_beside(source: epath.Path) -> Tokenizer | None:
     folder = source if source.is_dir() else source.parent
     files = (folder / name for name in (FILE_NAME, "vocab.model"))
@@ -58,6 +74,7 @@ def tokenizer_beside(source: epath.Path) -> Tokenizer | None:
 
 
 def write_imported(model: StoredModel, out: epath.Path, tokenizer: Tokenizer | None) -> ModelConfig:
+    model = without_padding(model, tokenizer.vocab_size) if tokenizer else model
     config = model.config
     if tokenizer and tokenizer.vocab_size != config.vocab_size:
         raise UserError(
