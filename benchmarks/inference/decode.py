@@ -30,7 +30,7 @@ def our_rates(model: LanguageModel) -> dict[str, float]:
 
     def decode(prompts: np.ndarray, new: int) -> Iterator[None]:
         for prompt in prompts:
-            engine.submit(model.new_stream(prompt, Settings(max_tokens=new, temperature=0)))
+            engine.submit(model.new_request(prompt, Settings(max_tokens=new, temperature=0)))
         while engine.load:
             if engine.step():
                 yield

@@ -37,7 +37,7 @@ def add_model_flags(parser: argparse.ArgumentParser, several_prompts: bool = Fal
         "--streams", type=count, default=16, metavar="N", help="answers decoded at once (default: 16)"
     )
     parser.add_argument(
-        "--cache_tokens", type=count, metavar="N", help="room in the cache; by default what fits"
+        "--cache_tokens", type=count, metavar="N", help="room in the KV cache; by default what fits"
     )
 
 

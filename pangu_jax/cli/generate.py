@@ -56,14 +56,14 @@ def run(args: argparse.Namespace) -> None:
     if not model.tokenizer and not args.json:
         raise UserError("this model has no tokenizer, so it gives only ids; pass --json")
     if args.input:
-        streams = each_record(args.input, lambda prompt: model.new_stream(prompt, settings))
-        for group in in_groups(streams, lambda _: 1, ROUNDS * args.streams * len(model.engines)):
+        requests = each_record(args.input, lambda prompt: model.new_request(prompt, settings))
+        for group in in_groups(requests, lambda _: 1, ROUNDS * args.streams * len(model.engines)):
             for completion in model.complete(group):
                 print(_as_json(completion) if args.json else completion.text, flush=True)
     elif args.json:
-        print(_as_json(model.complete([model.new_stream(args.prompt, settings)])[0]))
+        print(_as_json(model.complete([model.new_request(args.prompt, settings)])[0]))
     else:
-        for text in model.follow(model.new_stream(args.prompt, settings)):
+        for text in model.stream_text(model.new_request(args.prompt, settings)):
             print(text, end="", flush=True)
         print()
 

@@ -119,13 +119,13 @@ class Generate(Method):
         self, model: "LanguageModel", prompts: Sequence[Prompt], lengths: Sequence[int], seed: int
     ) -> list[str | None]:
         """None for a question that is longer than the model can read."""
-        streams = {}
+        requests = {}
         for n, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
             ids = np.concatenate([prompt.prefix.ids, prompt.candidates[0].context.ids])
             if len(ids) <= model.config.seq_len:
                 settings = self._settings(length, _random_for(prompt.item, seed).getrandbits(63))
-                streams[n] = model.new_stream(ids, settings)
-        done = dict(zip(streams, model.complete(list(streams.values())), strict=True))
+                requests[n] = model.new_request(ids, settings)
+        done = dict(zip(requests, model.complete(list(requests.values())), strict=True))
         return [done[n].text if n in done else None for n in range(len(prompts))]
 
     def _settings(self, max_tokens: int, seed: int) -> Settings:

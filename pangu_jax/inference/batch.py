@@ -29,13 +29,13 @@ class Counts(NamedTuple):
     keys: Any
 
 
-def stand_in(draw: Any) -> Any:
+def placeholder(index: Any) -> Any:
     """The id that a step is given for a token of the step before, which the host has not yet seen."""
-    return -1 - draw
+    return -1 - index
 
 
-def resolved(ids: Array, drawn_D: Array) -> Array:
-    return jnp.where(ids < 0, drawn_D[stand_in(ids)], ids)
+def resolved(ids: Array, last_sampled: Array) -> Array:
+    return jnp.where(ids < 0, last_sampled[placeholder(ids)], ids)
 
 
 def padded(values: Any, length: int) -> np.ndarray:

@@ -59,8 +59,8 @@ class Decoder:
         for array in self._cache or ():
             array.delete()  # a traceback may still hold it, and the device has no room for two
         self._cache = KVCache(self._zeros(), self._zeros())
-        # What stand-ins refer to.
-        self.drawn_D = jax.device_put(np.zeros(self.streams, np.int32), self._everywhere)
+        # What placeholders refer to.
+        self.last_sampled = jax.device_put(np.zeros(self.streams, np.int32), self._everywhere)
 
     def step(self, batch: Batch) -> Array:
         """Writes the batch into the cache. Returns the wanted logits, then rows of padding."""
@@ -72,15 +72,15 @@ class Decoder:
         lengths = Batch(tokens, tokens, tokens, wanted, self._max_keys, self._max_keys)
         packed = np.concatenate([*map(padded, batch, lengths), counts], dtype=np.int32)  # one transfer
         self.kernels.before_step()
-        logits_WV, self._cache = self._forward(lengths, self._weights, self._cache, packed, self.drawn_D)
+        logits_WV, self._cache = self._forward(lengths, self._weights, self._cache, packed, self.last_sampled)
         return logits_WV
 
 
 def _unpacked(
-    forward: Forward, lengths: Batch, weights: Weights, cache: KVCache, packed: Array, drawn_D: Array
+    forward: Forward, lengths: Batch, weights: Weights, cache: KVCache, packed: Array, last_sampled: Array
 ) -> Any:
     ids_N, *rest, counts = jnp.split(packed, np.cumsum(lengths))
-    return forward(weights, cache, Batch(resolved(ids_N, drawn_D), *rest), Counts(*counts))
+    return forward(weights, cache, Batch(resolved(ids_N, last_sampled), *rest), Counts(*counts))
 
 
 def cache_shape(stored: StoredModel, slots: int, kernels: DecodingKernels) -> jax.ShapeDtypeStruct:

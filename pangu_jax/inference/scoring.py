@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from input_pipeline.io.errors import UserError
 from pangu_jax.inference.batch import Batch
-from pangu_jax.inference.cells import common_length
 from pangu_jax.inference.decoder import Decoder
-from pangu_jax.inference.sampling import logprobs_of
+from pangu_jax.inference.kv_cache import common_length
+from pangu_jax.inference.sampler import logprobs_of
 
 
 class Scored(NamedTuple):
@@ -30,31 +31,44 @@ class Tree(NamedTuple):
 
 
 def score_tree(
-    decoder: Decoder, items: Sequence[Scored], cells: np.ndarray, cancelled: threading.Event
+    decoder: Decoder, items: Sequence[Scored], slots: np.ndarray, cancelled: threading.Event
 ) -> list[np.ndarray]:
-    """The log-probabilities of each item's `ids[start:]`. `cells` must hold a whole path and one step."""
+    """The log-probabilities of each item's `ids[start:]`. `slots` must hold a whole path and one step."""
     if not items:
         return []
-    tree = _grow(items)
+    tree = _prefix_tree(items)
     nodes, targets = np.concatenate(tree.predictors), np.concatenate([ids[start:] for ids, start in items])
     by_node = np.argsort(nodes, kind="stable")
     nodes, logprobs = nodes[by_node], np.zeros(len(nodes), np.float32)
-    listed = listed_cells = np.zeros(0, np.intp)
+    listed = listed_slots = np.zeros(0, np.intp)
     for first in range(0, len(tree.ids), decoder.max_tokens):
         if cancelled.is_set():
             raise CancelledError
         new = np.arange(first, min(first + decoder.max_tokens, len(tree.ids)))
         on_path = tree.ends[listed] > first
-        listed, kept = np.concatenate([listed[on_path], new]), listed_cells[on_path]
-        listed_cells = np.concatenate([kept, np.setdiff1d(cells, kept, assume_unique=True)[: len(new)]])
+        listed, kept = np.concatenate([listed[on_path], new]), listed_slots[on_path]
+        listed_slots = np.concatenate([kept, np.setdiff1d(slots, kept, assume_unique=True)[: len(new)]])
         asked = slice(*np.searchsorted(nodes, [first, new[-1] + 1]))
         wanted, rows = np.unique(nodes[asked] - first, return_inverse=True)
         shift = len(kept) - first  # from a new node's number to its place in this step's list
         batch = Batch(
-            tree.ids[new], tree.depths[new], new + shift, wanted, listed_cells, tree.ends[listed] + shift
+            tree.ids[new], tree.depths[new], new + shift, wanted, listed_slots, tree.ends[listed] + shift
         )
         logprobs[by_node[asked]] = logprobs_of(decoder.step(batch), rows, targets[by_node[asked]])
     return np.split(logprobs, np.cumsum([len(nodes) for nodes in tree.predictors[:-1]], dtype=int))
+
+
+def sliding_windows(context: np.ndarray, continuation: np.ndarray, seq_len: int) -> list[Scored]:
+    """Past the model's context, each token is scored with at least half a context before it."""
+    if len(continuation) and not len(context):
+        raise UserError("a continuation needs a context of at least one token")
+    ids, start, windows = np.concatenate([context, continuation]), len(context), []
+    while start < len(ids):
+        stop = min(max(start + seq_len // 2, seq_len + 1), len(ids))
+        first = max(stop - seq_len - 1, 0)
+        windows.append(Scored(ids[first:stop], start - first))
+        start = stop
+    return windows
 
 
 def in_tree_order(sequences: Sequence[np.ndarray]) -> list[int]:
@@ -62,7 +76,7 @@ def in_tree_order(sequences: Sequence[np.ndarray]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda n: sequences[n].astype(">i4").tobytes())
 
 
-def _grow(items: Sequence[Scored]) -> Tree:
+def _prefix_tree(items: Sequence[Scored]) -> Tree:
     inputs = [item.ids[:-1] for item in items]
     ids, depths, ends = np.zeros((3, sum(map(len, inputs))), np.int32)
     predictors = {}

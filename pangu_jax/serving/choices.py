@@ -8,8 +8,8 @@ from typing import Any
 import sentencepiece
 
 from input_pipeline.tokenizer.tokenizer import Tokenizer
+from pangu_jax.inference.detokenizer import UNFINISHED, Detokenizer
 from pangu_jax.inference.request import Token
-from pangu_jax.inference.text import UNFINISHED, TextStream
 from pangu_jax.serving.worker import Progress
 
 Json = dict[str, Any]
@@ -20,7 +20,7 @@ class Choice:
         self, index: int, tokenizer: Tokenizer, prompt: Sequence[int], echo: str | None, logprobs: bool
     ) -> None:
         self._index, self._tokenizer, self._prompt, self._echo = index, tokenizer, prompt, echo
-        self._spelled = TextStream(tokenizer, () if echo is not None else prompt) if logprobs else None
+        self._spelled = Detokenizer(tokenizer, () if echo is not None else prompt) if logprobs else None
 
     def write(self, progress: Sequence[Progress]) -> Json:
         """The next piece of the choice. Given all of its progress at once, the whole of it."""
@@ -38,7 +38,7 @@ class Choice:
             "finish_reason": progress[-1].finish_reason,
         }
 
-    def _logprobs(self, tokens: list[Token], spelled: TextStream) -> Json:
+    def _logprobs(self, tokens: list[Token], spelled: Detokenizer) -> Json:
         offsets, likeliest = [], []
         for token in tokens:
             offsets.append(len(spelled.text))

@@ -31,8 +31,8 @@ class Metrics:
             "pangu_request_seconds", "From a request to its last token", buckets=SECONDS, registry=registry
         )
         Gauge("pangu_running_streams", "Answers being decoded", registry=registry).set_function(
-            lambda: sum(len(worker.engine.running) for worker in workers)
+            lambda: sum(len(worker.engine.scheduler.running) for worker in workers)
         )
         Gauge("pangu_waiting_streams", "Answers in the queue", registry=registry).set_function(
-            lambda: sum(worker.engine.load - len(worker.engine.running) for worker in workers)
+            lambda: sum(worker.engine.load - len(worker.engine.scheduler.running) for worker in workers)
         )

@@ -16,8 +16,9 @@ from yarl import URL
 from input_pipeline.io.errors import UserError
 from pangu_jax.inference.api import LanguageModel
 from pangu_jax.serving import access
-from pangu_jax.serving.completions import Completions, json_response
+from pangu_jax.serving.completions import Completions
 from pangu_jax.serving.protocol import ApiError
+from pangu_jax.serving.reply import json_response
 
 MAX_BODY_BYTES = 2**20
 GRACE_SECONDS = 600  # for running requests, after SIGTERM

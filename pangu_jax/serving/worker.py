@@ -2,20 +2,20 @@
 
 import asyncio
 import logging
-import queue
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pangu_jax.inference.engine import Engine
 from pangu_jax.inference.request import FinishReason, Token
-from pangu_jax.inference.stream import Stream
+from pangu_jax.inference.request_state import Request
 
 logger = logging.getLogger(__name__)
 
 
 class Progress(NamedTuple):
-    """What one choice of a request has gained."""
+    """What one choice has gained since its last `Progress`."""
 
     choice: int
     text: str
@@ -24,20 +24,20 @@ class Progress(NamedTuple):
     prompt_tokens: list[Token]
 
 
-Inbox = asyncio.Queue[Progress | Exception]
+OutputQueue = asyncio.Queue[Progress | Exception]
 
 
 @dataclass
 class _Listener:
-    inbox: Inbox
+    outputs: OutputQueue
     choice: int
     characters: int = 0  # sent so far
     tokens: int = 0
 
-    def catch_up(self, stream: Stream) -> Progress:
-        text, tokens = stream.text[self.characters :], stream.tokens[self.tokens :]
-        self.characters, self.tokens = len(stream.text), len(stream.tokens)
-        return Progress(self.choice, text, tokens, stream.finish_reason, stream.prompt_tokens)
+    def catch_up(self, request: Request) -> Progress:
+        text, tokens = request.text[self.characters :], request.tokens[self.tokens :]
+        self.characters, self.tokens = len(request.text), len(request.tokens)
+        return Progress(self.choice, text, tokens, request.finish_reason, request.prompt_tokens)
 
 
 class Worker:
@@ -45,60 +45,52 @@ class Worker:
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.healthy = engine, True
-        self.unfinished: set[Stream] = set()  # submitted, and neither finished nor withdrawn
+        self.unfinished: dict[Request, _Listener] = {}
         self._loop = asyncio.get_running_loop()
-        self._orders: queue.SimpleQueue[dict[Stream, _Listener | None] | None] = queue.SimpleQueue()
-        self._listeners: dict[Stream, _Listener] = {}
+        self._has_work, self._is_closing = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, streams: list[Stream], inbox: Inbox) -> None:
-        self.unfinished.update(streams)
-        self._orders.put({stream: _Listener(inbox, choice) for choice, stream in enumerate(streams)})
+    def submit(self, requests: list[Request], outputs: OutputQueue) -> None:
+        self.unfinished |= {request: _Listener(outputs, choice) for choice, request in enumerate(requests)}
+        self.engine.submit(*requests)
+        self._has_work.set()
 
-    def withdraw(self, streams: list[Stream]) -> None:
-        """Follows every `submit`, whether the streams have finished or their client has gone."""
-        self.unfinished.difference_update(streams)
-        self._orders.put(dict.fromkeys(streams))
+    def withdraw(self, requests: list[Request]) -> None:
+        """Follows every `submit`, whether the requests have finished or their client has gone."""
+        for request in requests:
+            self.unfinished.pop(request, None)
+        self.engine.abort(*requests)
+        self._has_work.set()
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._is_closing = True
+        self._has_work.set()
         self._thread.join()
 
     def _run(self) -> None:
-        has_failed = False
-        while self._take_orders(has_failed):
-            news: list[tuple[Inbox, Progress | Exception]]
+        while not self._is_closing and self._has_work.wait():
+            self._has_work.clear()
             try:
-                advanced = self.engine.step()
-                news = [
-                    (self._listeners[each].inbox, self._listeners[each].catch_up(each)) for each in advanced
-                ]
-                ended, has_failed = [each for each in advanced if each.finish_reason], False
-                self.healthy |= bool(advanced)
+                while self.engine.load and not self._is_closing:
+                    self._step()
             except Exception as error:
                 logger.exception("a step of the model failed")
-                ended, has_failed, self.healthy = list(self._listeners), True, False
-                news = [(self._listeners[each].inbox, error) for each in ended]
-                self.engine.abort(*ended)
-            self._loop.call_soon_threadsafe(self._deliver, news, ended)
+                self.healthy, failed = False, self.unfinished.copy()
+                self.engine.abort(*failed)
+                self._loop.call_soon_threadsafe(_deliver, [(each.outputs, error) for each in failed.values()])
 
-    def _deliver(self, news: list[tuple[Inbox, Progress | Exception]], ended: list[Stream]) -> None:
-        self.unfinished.difference_update(ended)
-        for inbox, progress in news:
-            inbox.put_nowait(progress)
+    def _step(self) -> None:
+        updates = []
+        for request in self.engine.step():
+            self.healthy = True
+            if listener := self.unfinished.get(request):
+                updates.append((listener.outputs, listener.catch_up(request)))
+            if request.finish_reason:
+                self.unfinished.pop(request, None)
+        self._loop.call_soon_threadsafe(_deliver, updates)
 
-    def _take_orders(self, must_wait: bool) -> bool:
-        """Waits until there is work. False: time to end."""
-        while must_wait or not self._orders.empty() or not self.engine.load:
-            must_wait = False
-            if (order := self._orders.get()) is None:
-                return False
-            for stream, listener in order.items():
-                if listener:
-                    self._listeners[stream] = listener
-                    self.engine.submit(stream)
-                else:
-                    del self._listeners[stream]
-                    self.engine.abort(stream)
-        return True
+
+def _deliver(updates: Sequence[tuple[OutputQueue, Progress | Exception]]) -> None:
+    for outputs, progress in updates:
+        outputs.put_nowait(progress)

@@ -20,7 +20,7 @@ class Guesser:
         self.pairs += pairs
         return [-self._rng.exponential(size=len(scored)) for _, scored in pairs]
 
-    def new_stream(self, ids, settings):
+    def new_request(self, ids, settings):
         assert 0 < len(ids) <= self.config.seq_len
         return ids, settings
 

@@ -81,7 +81,7 @@ def test_running_a_step_ahead_changes_no_answer():
     stored = random_model(end_id=7, vocab_size=12)  # so that answers end early, and penalties bite
     prompts = [np.random.default_rng(n).integers(0, 12, 1 + n % 9).tolist() for n in range(40)]
     plain, ahead = (running_ahead(pangu_jax.load(stored, streams=5), steps) for steps in (0, 1))
-    for max_tokens in 9, 0, 1, 2, 6:  # later rounds find the cells of earlier ones
+    for max_tokens in 9, 0, 1, 2, 6:  # later rounds find the slots of earlier ones
         settings = {"max_tokens": max_tokens, "seed": 1, "frequency_penalty": 2, "logprobs": 2}
         expected, actual = (model.generate(prompts, **settings) for model in (plain, ahead))
         assert [(x.ids, x.finish_reason) for x in actual] == [(x.ids, x.finish_reason) for x in expected]
@@ -104,7 +104,7 @@ def test_streams_that_come_go_and_share_prefixes_in_a_small_cache(setup, steps_a
             settings = Settings(
                 max_tokens=random.integers(1, 12), seed=turn, score_prompt=random.random() < 0.2
             )
-            streams.append((prompt, model.new_stream(prompt, settings)))
+            streams.append((prompt, model.new_request(prompt, settings)))
             engine.submit(streams[-1][1])
         if random.random() < 0.3:
             engine.abort(streams.pop(random.integers(len(streams)))[1])
@@ -116,7 +116,7 @@ def test_streams_that_come_go_and_share_prefixes_in_a_small_cache(setup, steps_a
         if stream.settings.score_prompt and len(prompt) > 1:
             logprobs = [token.logprob for token in stream.prompt_tokens]
             np.testing.assert_allclose(logprobs, models.logprobs(STORED, prompt), atol=2e-5)
-    assert model.score(stems[0]).logprobs  # which needs every cell, so none has leaked
+    assert model.score(stems[0]).logprobs  # which needs every slot, so none has leaked
 
 
 def tokens_fed(model, monkeypatch):

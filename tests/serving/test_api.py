@@ -173,7 +173,7 @@ def test_usage_in_every_chunk_and_padding_that_hides_a_chunks_size(url):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_stops_reading_holds_no_place_and_is_dropped(stream, monkeypatch):
-    from pangu_jax.serving import completions
+    from pangu_jax.serving import completions, reply
 
     # A long name in every chunk soon fills the sockets' buffers.
     name, model = "x" * (100_000 if stream else 20_000_000), pangu_jax.load(STORED, streams=4)
@@ -182,7 +182,7 @@ def test_a_client_that_stops_reading_holds_no_place_and_is_dropped(stream, monke
     model.prompted[name] = model
     with serving(model, max_queue=0) as url, ExitStack() as clients:
         for seconds in 600, 0.1:
-            monkeypatch.setattr(completions, "STALL_SECONDS", seconds, raising=False)
+            monkeypatch.setattr(reply, "STALL_SECONDS", seconds)
             stalled = clients.enter_context(closing(HTTPConnection(url.removeprefix("http://"))))
             stalled.request("POST", "/v1/completions", body)
             if seconds > 1:

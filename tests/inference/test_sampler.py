@@ -6,7 +6,7 @@ import scipy.stats
 
 import pangu_jax
 from pangu_jax.inference.request import Settings
-from pangu_jax.inference.sampling import Draw, sample
+from pangu_jax.inference.sampler import SamplerInput, sample
 from tests.inference.models import SHAPE, random_model, small_tokenizer
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 300).astype(np.float32)
@@ -31,7 +31,7 @@ def exact(settings):
 
 def drawn(each_settings):
     random, history = np.random.default_rng(1), np.concatenate([PROMPT, ANSWER])
-    draws = [Draw(0, settings, history, len(PROMPT), random) for settings in each_settings]
+    draws = [SamplerInput(0, settings, history, len(PROMPT), random) for settings in each_settings]
     drawn = sample(jnp.asarray(LOGITS[None]), draws, jnp.zeros(DRAWS, int), DRAWS, len(LOGITS), 8)
     return [token.id for token in drawn.tokens(range(len(draws)))]
 

@@ -1,4 +1,4 @@
-"""Text from tokens that arrive one at a time."""
+"""Incremental detokenization: text from tokens that arrive one at a time."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ CONTEXT = 4  # tokens: a character takes at most four, and a space may depend on
 UNFINISHED = "\ufffd"  # what the tokenizer writes for each byte of half a character
 
 
-class TextStream:
+class Detokenizer:
     """`text` only ever grows. It holds back half a character, and what may become a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:

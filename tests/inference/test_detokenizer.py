@@ -3,7 +3,7 @@ import random
 import pytest
 
 import pangu_jax
-from pangu_jax.inference.text import TextStream
+from pangu_jax.inference.detokenizer import Detokenizer
 from tests.inference.models import scripted_model, small_tokenizer
 
 SCRIPT = "a𠮷 😀的。\nend"
@@ -41,7 +41,7 @@ def test_a_stream_that_is_abandoned_frees_its_place(model):
 def test_any_text_arrives_up_to_the_stop_string_that_is_complete_first(seed):
     draw, tokenizer = random.Random(seed), small_tokenizer()
     prompt, text, *stops = ("".join(draw.choices("ab 的了𠮷😀\n鑫▁", k=length)) for length in (3, 60, 2, 3))
-    stream, ids = TextStream(tokenizer, tokenizer.encode(prompt), stops), tokenizer.encode(text)
+    stream, ids = Detokenizer(tokenizer, tokenizer.encode(prompt), stops), tokenizer.encode(text)
     for count, token in enumerate(ids, 1):
         stream.add(token)
         so_far = tokenizer.decode(ids[:count])
@@ -58,7 +58,7 @@ def test_bytes_that_are_no_text_come_out_as_the_tokenizer_decodes_them():
     high_bytes = [token for token in range(tokenizer.vocab_size) if tokenizer.decode([token]) == "\ufffd"]
     for _ in range(50):
         ids = draw.choices(high_bytes, k=40) + tokenizer.encode("。")
-        stream = TextStream(tokenizer, tokenizer.encode("好"))
+        stream = Detokenizer(tokenizer, tokenizer.encode("好"))
         for token in ids:
             stream.add(token)
         assert stream.text == tokenizer.decode(ids)
