@@ -196,21 +196,19 @@ def from_all_hosts(numbers: Sequence[int]) -> np.ndarray:
     return own[None] if jax.process_count() == 1 else multihost_utils.process_allgather(own)
 
 
-class Ballot:
-    """Tells every host whether any host raised each flag, without making a step wait for the answer."""
+class AnyHost:
+    """An all-reduce of flags by OR that no step waits for. On several hosts it answers one call late."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._ballots = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-        self._count = jax.jit(
-            lambda flags: jnp.any(flags, 0), out_shardings=NamedSharding(mesh, PartitionSpec())
-        )
-        self._counted: Any = None
+        self._sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        self._reduce = jax.jit(lambda x: jnp.any(x, 0), out_shardings=NamedSharding(mesh, PartitionSpec()))
+        self._pending: Any = None
 
-    def any(self, *flags: bool) -> list[bool]:
-        """On several hosts the answer is to the call before, and a flag that just won sits one call out."""
+    def __call__(self, *flags: bool) -> list[bool]:
         if jax.process_count() == 1:
             return list(flags)
-        answer = np.zeros(len(flags), bool) if self._counted is None else np.asarray(self._counted)
-        own = np.tile(np.array(flags) & ~answer, (len(self._ballots.addressable_devices), 1))
-        self._counted = self._count(jax.make_array_from_process_local_data(self._ballots, own))
-        return answer.tolist()
+        result = np.zeros(len(flags), bool) if self._pending is None else np.asarray(self._pending)
+        # The caller is about to act on what is true in `result`. Sent again, it would be acted on twice.
+        own = np.tile(np.array(flags) & ~result, (len(self._sharding.addressable_devices), 1))
+        self._pending = self._reduce(jax.make_array_from_process_local_data(self._sharding, own))
+        return result.tolist()

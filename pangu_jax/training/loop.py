@@ -17,7 +17,7 @@ from pangu_jax.training.optimizer import learning_rate
 from pangu_jax.training.saved_state import to_tensors
 from pangu_jax.training.step import Trainer, TrainState
 from pangu_jax.training.stopping import StopRequest
-from partitioning.hosts import Ballot
+from partitioning.hosts import AnyHost
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def run_steps(
         train.seed, steps, train.batch_size, seq_len, placement.own_rows(train.batch_size)
     )
     validation_rows = data.validation_rows(seq_len, train.eval_rows)
-    ballot, next_save = Ballot(placement.mesh), time.monotonic() + train.checkpoint_minutes * 60
+    any_host, next_save = AnyHost(placement.mesh), time.monotonic() + train.checkpoint_minutes * 60
 
     def validate(state: TrainState) -> float | None:
         with stop_request.deferring_errors():
@@ -48,7 +48,7 @@ def run_steps(
 
     with closing(batches):
         for step, rows in zip(steps, stop_request.looking_ahead(batches), strict=False):
-            monitor.catch_up_if_ready()
+            monitor.flush_if_ready()
             rate, metrics = learning_rate(config.optimizer, step, train.steps), None
             if step not in train.skip_steps:
                 state, metrics = trainer.step(state, placement.put_rows(rows, train.batch_size), step, rate)
@@ -56,15 +56,15 @@ def run_steps(
 
             validation = None
             if len(validation_rows.ids) and (step % train.eval_every == 0 or step == train.steps):
-                validation = monitor.catch_up(partial(validate, state))
+                validation = monitor.flush(partial(validate, state))
 
-            stop, overdue = ballot.any(stop_request.is_set, time.monotonic() > next_save)
+            stop, overdue = any_host(stop_request.is_set, time.monotonic() > next_save)
             is_due = overdue or step % train.checkpoint_every == 0 or step == steps[-1]
             if stop or is_due or writer.has_failed:
-                monitor.catch_up()  # raises if the loss is not finite
+                monitor.flush()  # raises if the loss is not finite
                 _save(writer, trainer, state, step, validation)
                 next_save = time.monotonic() + train.checkpoint_minutes * 60
-                monitor.restart_clock()
+                monitor.restart_timer()
             if stop:
                 break
     return step, state

@@ -1,4 +1,4 @@
-"""Watches the steps go by: times them, reports them, and stops a run whose loss is no longer finite."""
+"""Times and logs each step, and stops a run whose loss is no longer finite."""
 
 import math
 import time
@@ -27,22 +27,22 @@ class Monitor:
             peak = peak_tokens_per_second(config, jax.devices())
             self._progress = Progress(resumed_step, config.train.steps or 0, peak)
         self._pending: tuple[dict[str, Any], Any] | None = None
-        self.restart_clock()
+        self.restart_timer()
 
     def record(self, step: int, learning_rate: float, metrics: Metrics | None) -> None:
-        """`metrics` is None for a step that was passed over."""
-        self.catch_up()
+        """`metrics` is None for a skipped step."""
+        self.flush()
         self._pending = (
             {"step": step, "loss": None, "grad_norm": None, "learning_rate": learning_rate},
             metrics,
         )
 
-    def catch_up_if_ready(self) -> None:
-        """A CPU may run a small step within the call, and its time must not be booked to the step before."""
+    def flush_if_ready(self) -> None:
+        """A CPU may run the next step synchronously, and that time must not count toward this one."""
         if self._pending and self._pending[1] and self._pending[1].loss.is_ready():
-            self.catch_up()
+            self.flush()
 
-    def catch_up(self, validate: Callable[[], float | None] | None = None) -> float | None:
+    def flush(self, validate: Callable[[], float | None] | None = None) -> float | None:
         """Waits for the last step, checks it, and reports it with the loss that `validate()` gives."""
         if self._pending is None:
             return None
@@ -61,7 +61,7 @@ class Monitor:
         if validate and (loss := validate()) is not None:
             line["validation_loss"] = loss
             self._check(line, "validation_loss")
-        self.restart_clock()
+        self.restart_timer()
         if self._reports:
             self._files.write(line)
             self._progress.show(line, seconds)
@@ -76,7 +76,7 @@ class Monitor:
             self._progress.close()
             self._files.make_durable()
 
-    def restart_clock(self) -> None:
+    def restart_timer(self) -> None:
         self._started = time.perf_counter()
 
     def _check(self, line: dict[str, Any], name: str) -> None:

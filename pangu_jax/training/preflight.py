@@ -1,7 +1,6 @@
 """What is checked before the first step, so that a run does not fail at its first save."""
 
 import math
-import secrets
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from input_pipeline.io.files import is_remote
 from pangu_jax.model.weights import stored_shapes
 from pangu_jax.storage.run_folder import RunFolder
 from pangu_jax.training.step import Trainer
-from partitioning.hosts import from_all_hosts
+from partitioning.hosts import from_all_hosts, hosts_blind_to
 
 
 @contextmanager
@@ -40,17 +39,7 @@ def check_hosts_agree(facts: dict[str, object]) -> None:
 
 
 def check_shared(run: RunFolder) -> None:
-    """The first host writes a file, and every host must find it."""
-    if jax.process_count() == 1:
-        return
-    probe = run.path / f".probe-{from_all_hosts([secrets.randbits(32)])[0, 0]}"
-    with on_every_host("write to the run folder"):
-        if jax.process_index() == 0:
-            probe.write_text("")
-    blind = from_all_hosts([not probe.exists()])[:, 0].nonzero()[0].tolist()
-    if jax.process_index() == 0:
-        probe.unlink()
-    if blind:
+    if jax.process_count() > 1 and (blind := hosts_blind_to(run.path)):
         raise UserError(
             f"host {few_hosts(blind)} cannot see the run folder that host 0 writes; "
             "put --workdir on a shared file system, or on gs:// or s3://"

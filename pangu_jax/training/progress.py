@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 LOG_SECONDS = 10
-SHAPE = "step {n_fmt}/{total_fmt} {bar} {desc}"
+BAR_FORMAT = "step {n_fmt}/{total_fmt} {bar} {desc}"
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 class Progress:
     def __init__(self, resumed_step: int, steps: int, peak_tokens_per_second: float | None) -> None:
         self._bar = tqdm(
-            total=steps, initial=resumed_step, bar_format=SHAPE, disable=None, dynamic_ncols=True
+            total=steps, initial=resumed_step, bar_format=BAR_FORMAT, disable=None, dynamic_ncols=True
         )
         self._steps, self._peak = steps, peak_tokens_per_second
         self._logged_at = -math.inf
