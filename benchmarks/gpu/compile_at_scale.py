@@ -52,7 +52,7 @@ def main(cases: list[Case]) -> None:
     for case in cases:
         config, plan, start = case.config, case.plan, time.perf_counter()
         compiled = compile_step(config, plan, "h100")
-        found = faults(config, plan, compiled.program)
+        found = faults(config, plan, compiled.module)
         faulty += bool(found)
         print(
             f"{case.model} with {case.optimizer} on {plan.chips:,} chips, {plan}: "

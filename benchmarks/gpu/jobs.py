@@ -49,7 +49,8 @@ def train(name: str, batch_size: str, *fields: str) -> None:
     from benchmarks.gpu.program import faults
     from input_pipeline.dataset.rows import pack
     from pangu_jax.training.run import trainer_for
-    from partitioning.compiled_program import memory_gib
+    from partitioning.compiled.hlo import Module
+    from partitioning.compiled.summary import memory_gib
     from partitioning.planner.search import Estimate
 
     size, fixed = int(batch_size), dict(f"parallel.{field}".split("=") for field in fields)
@@ -78,7 +79,7 @@ def train(name: str, batch_size: str, *fields: str) -> None:
         f"{config.optimizer.name}, {plan}: compiled in {time.perf_counter() - start:.0f} s to "
         f"{memory_gib(step):.1f} GiB; predicted: {predicted.memory_gib:.1f} GiB, MFU {predicted.mfu:.1%}"
     )
-    found = faults(config, plan, step) if jax.default_backend() == "gpu" else []
+    found = faults(config, plan, Module.of(step)) if jax.default_backend() == "gpu" else []
 
     def check(loss: Any) -> None:
         if not np.isfinite(loss):

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pangu_jax import Config
 from pangu_jax.planning import hardware_named, program_of
-from partitioning import compiled_program
+from partitioning.compiled import summary
+from partitioning.compiled.hlo import Module
 from partitioning.plan import Plan
 from partitioning.planner.program import FLOAT32, Program, is_sharded
 
@@ -23,18 +24,18 @@ class Need(NamedTuple):
     times: int = 1
 
 
-def faults(config: Config, plan: Plan, compiled: Any) -> list[str]:
+def faults(config: Config, plan: Plan, module: Module) -> list[str]:
     program = program_of(config, hardware_named("h100"))
-    found = [*attention_faults(compiled), *matmul_faults(compiled), *storage_faults(program, plan, compiled)]
+    found = [*attention_faults(module), *matmul_faults(module), *storage_faults(program, plan, module)]
     if plan.pipeline > 1 and plan.tensor > 1 and is_sharded(plan):
-        found += collective_faults(needs(program, plan), compiled_program.collectives(compiled))
+        found += collective_faults(needs(program, plan), summary.collectives(module))
     return found
 
 
-def attention_faults(compiled: Any) -> Iterator[str]:
-    if all(f"flash_{name}_kernel" in compiled.as_text() for name in ("output", "query", "key")):
+def attention_faults(module: Module) -> Iterator[str]:
+    if all(f"flash_{name}_kernel" in module.text for name in ("output", "query", "key")):
         return
-    calls = [call for call in compiled_program.library_calls(compiled) if "cudnn$fmha" in call[0]]
+    calls = [call for call in summary.library_calls(module) if "cudnn$fmha" in call[0]]
     backward = [results for name, results in calls if "Backward" in name]
     if len(backward) != 1 or len(calls) == 1:
         yield "attention is not fused, forward and backward"
@@ -42,20 +43,20 @@ def attention_faults(compiled: Any) -> Iterator[str]:
         yield "attention computes a gradient for its mask, as it does before jax 0.11"
 
 
-def matmul_faults(compiled: Any) -> Iterator[str]:
-    products = compiled_program.matmul_operands(compiled)
+def matmul_faults(module: Module) -> Iterator[str]:
+    products = summary.matmul_operands(module)
     if wide := [factors for factors in products if {factor.dtype for factor in factors} != {"bf16"}]:
         yield f"{len(wide)} of {len(products)} matmuls are not bfloat16, such as that of {wide[0]}"
     elif not products:
         yield "no matmul was found"
 
 
-def storage_faults(program: Program, plan: Plan, compiled: Any) -> Iterator[str]:
+def storage_faults(program: Program, plan: Plan, module: Module) -> Iterator[str]:
     work, tokens = program.work, program.microbatch_tokens(plan)
     vocabulary = math.ceil(work.vocab_size / plan.tensor)
     a_block = min(tokens, program.software.logit_rows or tokens) * vocabulary
     scores = tokens * program.scores_a_token(plan)
-    for array in compiled_program.stored_arrays(compiled):
+    for array in summary.stored_arrays(module):
         size = math.prod(array.shape)
         if array.shape.count(work.seq_len) > 1 and size == scores:
             yield f"attention scores are stored: {array}"
@@ -94,7 +95,7 @@ def needs(program: Program, plan: Plan) -> list[Need]:
     return found
 
 
-def collective_faults(needed: list[Need], found: list[compiled_program.Collective]) -> Iterator[str]:
+def collective_faults(needed: list[Need], found: list[summary.Collective]) -> Iterator[str]:
     """XLA joins and splits those that run once a step, so only their bytes are compared."""
     for kind, in_loop in sorted({(x.kind, x.in_loop) for x in found}):
         sent, due = ([x for x in side if (x.kind, x.in_loop) == (kind, in_loop)] for side in (found, needed))

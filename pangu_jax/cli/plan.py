@@ -21,6 +21,7 @@ from partitioning.planner.hardware import CPU, HARDWARE
 
 if TYPE_CHECKING:
     from pangu_jax.training.compile_only import CompiledStep
+    from partitioning.compiled.replay import Replay
     from partitioning.planner.search import Estimate, Search
 
 TAKES_OVERRIDES = True
@@ -42,7 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--search", action="store_true", help="rank the valid plans, and say what limits the best")
     add("--top", type=count, metavar="N", help=f"search, and print N plans (default: {TOP}); --json has all")
-    add("--compile", action="store_true", help="check the memory with the compiler; it needs no such chip")
+    add(
+        "--compile",
+        action="store_true",
+        help="compile the step, and replay it for its time; it needs no such chip",
+    )
     add("--picture", metavar="FILE.svg", help="draw the pipeline's timeline and the placement on racks")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -63,16 +68,16 @@ def run(args: argparse.Namespace) -> None:
     chosen = search.ranked[0] if search.ranked else search.leanest()
     if not chosen.fits:
         logger.warning("%s", why_it_does_not_fit(config, search))
-    compiled = _compile(config, chosen) if args.compile else None
+    compiled, replayed = _compile(config, chosen) if args.compile else (None, None)
     if args.picture:
         from input_pipeline.io.files import as_path
         from partitioning.planner.picture import picture
 
-        as_path(args.picture).write_text(picture(chosen), encoding="utf-8")
+        as_path(args.picture).write_text(picture(chosen, replayed), encoding="utf-8")
     if args.json:
-        print(json.dumps(_as_json(args, config, search, chosen, compiled)))
+        print(json.dumps(_as_json(args, config, search, chosen, compiled, replayed)))
     else:
-        print(*_as_text(args, config, search, chosen, compiled), sep="\n")
+        print(*_as_text(args, config, search, chosen, compiled, replayed), sep="\n")
 
 
 def _resolved(asked: Config) -> Config:
@@ -117,11 +122,13 @@ def _search(args: argparse.Namespace, config: Config) -> "Search":
     return replace(search, chips=search.smallest_cluster() or set_chips)
 
 
-def _compile(config: Config, chosen: "Estimate") -> "CompiledStep":
+def _compile(config: Config, chosen: "Estimate") -> "tuple[CompiledStep, Replay]":
     from pangu_jax.training.compile_only import compile_step
+    from partitioning.compiled.replay import replay
 
     logger.info("compiling the step for %d × %s", chosen.plan.chips, chosen.hardware.name)
-    return compile_step(config, chosen.plan, chosen.hardware.name)
+    compiled = compile_step(config, chosen.plan, chosen.hardware.name)
+    return compiled, replay(compiled.module, chosen.plan, chosen.hardware)
 
 
 def _as_json(
@@ -130,6 +137,7 @@ def _as_json(
     search: "Search",
     chosen: "Estimate",
     compiled: "CompiledStep | None",
+    replayed: "Replay | None",
 ) -> dict[str, Any]:
     from partitioning.planner.hardware import GIB
     from partitioning.planner.report import limits
@@ -157,8 +165,12 @@ def _as_json(
             "ranking": list(map(summary, search.ranked)),
             "limits": limits(search) if chosen.fits else None,
         }
-    if compiled:
+    if compiled and replayed:
         result["compiled_memory_gib"] = compiled.memory_gib
+        result["compiled_step_seconds"] = replayed.step_seconds
+        result["compiled_mfu"] = chosen.mfu_at(replayed.step_seconds)
+        result["exposed_communication_seconds"] = replayed.parts["exposed"]
+        result["communication_seconds"] = replayed.communication_seconds
         result["collectives"] = [collective._asdict() for collective in compiled.collectives]
         result["fits"] = compiled.memory_gib <= chosen.hardware.memory_gib
     return result
@@ -170,6 +182,7 @@ def _as_text(
     search: "Search",
     chosen: "Estimate",
     compiled: "CompiledStep | None",
+    replayed: "Replay | None",
 ) -> Iterator[str]:
     from partitioning.planner import report
 
@@ -178,9 +191,10 @@ def _as_text(
         yield ""
         yield from report.ranking(search, args.top or TOP)
         yield report.limits(search)
-    if compiled:
+    if compiled and replayed:
         verdict = "fits" if compiled.memory_gib <= chosen.hardware.memory_gib else "DOES NOT FIT"
         yield f"\nCompiled: {compiled.memory_gib:,.2f} GiB ({verdict}); predicted {chosen.memory_gib:,.2f}"
+        yield from report.replayed(chosen, replayed)
         rows = [
             [kind, str(chips), f"{size / 2**20:,.3f}", "in a loop" if in_loop else "once a step", str(times)]
             for kind, chips, size, in_loop, times in compiled.collectives

@@ -1,5 +1,7 @@
 """The real train step for any config and chip count, without the hardware. Nothing is allocated."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -9,22 +11,35 @@ from input_pipeline.dataset.rows import Rows
 from pangu_jax.config import Config
 from pangu_jax.planning import target_named, workload_of
 from pangu_jax.training.step import Trainer
-from partitioning import compiled_program
 from partitioning.absent_chips import absent_mesh
+from partitioning.compiled import summary
+from partitioning.compiled.hlo import Module
 from partitioning.plan import Plan
 
 
 class CompiledStep(NamedTuple):
     memory_gib: float  # a chip
-    collectives: list[compiled_program.Collective]
+    collectives: list[summary.Collective]
+    module: Module
     program: Any
 
 
 def compile_step(config: Config, plan: Plan, chip: str) -> CompiledStep:
-    compiled = lower_step(config, plan, chip).compile()
-    return CompiledStep(
-        compiled_program.memory_gib(compiled), compiled_program.collectives(compiled), compiled
-    )
+    # JAX would pass a large schedule table as an argument, where a replay could not read it.
+    with _jax_option("jax_embedded_constants_max_bytes", 2**30):
+        compiled = lower_step(config, plan, chip).compile()
+    module = Module.of(compiled)
+    return CompiledStep(summary.memory_gib(compiled), summary.collectives(module), module, compiled)
+
+
+@contextmanager
+def _jax_option(name: str, value: Any) -> Iterator[None]:
+    before = jax.config.values[name]
+    jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
 
 
 def lower_step(config: Config, plan: Plan, chip: str) -> Any:

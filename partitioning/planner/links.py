@@ -40,13 +40,13 @@ def links_of(program: Program, plan: Plan, hardware: Hardware) -> dict[str, Link
     """By mesh axis."""
     links, stride, sizes = {}, 1, mesh_shape(plan)
     for axis in reversed(program.software.axis_order):
-        links[axis] = _link(hardware, sizes[axis], stride, plan.chips)
+        links[axis] = link_of(hardware, sizes[axis], stride, plan.chips)
         stride *= sizes[axis]
     return links
 
 
 @cache
-def _link(hardware: Hardware, size: int, stride: int, chips: int) -> Link:
+def link_of(hardware: Hardware, size: int, stride: int, chips: int) -> Link:
     def members_within(domain: int) -> int:
         """Of the group that is cut most, where groups do not line up with servers or racks."""
         return size if chips <= domain else max(1, math.gcd(size * stride, domain) // stride)

@@ -6,6 +6,7 @@ from html import escape
 
 import numpy as np
 
+from partitioning.compiled.replay import Replay, Span
 from partitioning.planner.search import Estimate
 from partitioning.planner.step_time import Costs
 from partitioning.rules import DATA, STAGE, mesh_shape
@@ -13,11 +14,12 @@ from partitioning.schedule import IDLE, one_forward_one_backward, tick_costs
 
 WIDTH, MARGIN, LABELS, ROW = 960, 20, 64, 15
 FORWARD_HUE, BACKWARD_HUE, LOSS_COLOUR, IDLE_COLOUR = 210, 28, "#6a3d9a", "#ececec"
+KERNEL_COLOUR, TRANSFER_COLOUR, EXPOSED_COLOUR = "#1b6bbb", "#2e9e5b", "#d7301f"
 MOST_PASSES = 4096  # more would be thinner than a pixel
 MOST_RACKS, MOST_ROWS, CHIPS_A_ROW = 4, 16, 8
 
 
-def picture(estimate: Estimate) -> str:
+def picture(estimate: Estimate, replay: Replay | None = None) -> str:
     plan = estimate.plan
     racks_top = 120 + ROW * plan.pipeline
     racks, racks_height = _racks(estimate)
@@ -29,7 +31,7 @@ def picture(estimate: Estimate) -> str:
             _box(0, 0, WIDTH, height, "white"),
             _text(MARGIN, 24, f"{plan.chips:,} × {estimate.hardware.name}: {plan}", size=14),
             '<g transform="translate(0 50)">',
-            *_timeline(estimate),
+            *(_replayed_timeline(replay) if replay else _timeline(estimate)),
             f'</g><g transform="translate(0 {racks_top})">',
             *racks,
             "</g></svg>\n",
@@ -84,10 +86,36 @@ def _timeline(estimate: Estimate) -> Iterator[str]:
         "backward": _shade(BACKWARD_HUE, 0, 1),
         "loss": LOSS_COLOUR,
     }
-    for n, (label, colour) in enumerate((legend | {"waiting or sending": IDLE_COLOUR}).items()):
-        yield _box(left + 90 * n, y, 11, 11, colour) + _text(left + 90 * n + 15, y + 10, label)
+    yield from _legend(legend | {"waiting or sending": IDLE_COLOUR}, y)
     if plan.interleave > 1:
         yield _text(left + 420, y + 10, "A stage's later chunks of layers are lighter.")
+
+
+def _replayed_timeline(replay: Replay) -> Iterator[str]:
+    """Each stage has its kernels above, and below them its collectives."""
+    left, width, seconds = MARGIN + LABELS, WIDTH - 2 * MARGIN - LABELS, replay.step_seconds
+    yield _text(MARGIN, 0, f"The compiled step, replayed: {seconds:.3g} s", size=12)
+    middles = (np.arange(width) + 0.5) * seconds / width  # of the pixels
+
+    def lane(spans: list[Span], y: int, height: int, colour: str) -> str:
+        begun, ended = (np.searchsorted(sorted(span[side] for span in spans), middles) for side in (0, 1))
+        edges = np.flatnonzero(np.diff(begun > ended, prepend=False, append=False)).reshape(-1, 2)
+        marks = "".join(f"M{left + start} {y}h{end - start}v{height}h{start - end}z" for start, end in edges)
+        return f'<path fill="{colour}" d="{marks}"/>'
+
+    for n, stage in enumerate(replay.stages):
+        y, transfers = 10 + n * ROW, [span for stream in stage.transfers.values() for span in stream]
+        yield _text(MARGIN, y + 10, f"stage {n}") + _box(left, y, width, ROW - 2, IDLE_COLOUR)
+        yield lane(stage.busy, y, ROW - 6, KERNEL_COLOUR) + lane(stage.exposed, y, ROW - 6, EXPOSED_COLOUR)
+        yield lane(transfers, y + ROW - 6, 4, TRANSFER_COLOUR)
+    legend = {"kernels": KERNEL_COLOUR, "collectives": TRANSFER_COLOUR, "exposed": EXPOSED_COLOUR}
+    yield from _legend(legend | {"idle": IDLE_COLOUR}, 18 + len(replay.stages) * ROW)
+
+
+def _legend(colours: dict[str, str], y: int) -> Iterator[str]:
+    for n, (label, colour) in enumerate(colours.items()):
+        x = MARGIN + LABELS + 90 * n
+        yield _box(x, y, 11, 11, colour) + _text(x + 15, y + 10, label)
 
 
 def _racks(estimate: Estimate) -> tuple[list[str], int]:

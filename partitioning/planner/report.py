@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 
+from partitioning.compiled.replay import Replay
 from partitioning.planner.hardware import GIB
 from partitioning.planner.links import links_of
 from partitioning.planner.search import Estimate, Search
@@ -16,6 +17,14 @@ MEMORY_LABELS = {
     "gradients": "gradients",
     "activations": "stored activations",
     "scratch": "scratch",
+}
+REPLAY_LABELS = {
+    "matmul": "matmuls",
+    "attention": "attention",
+    "memory": "other kernels",
+    "decisions": "waiting for the host to branch",
+    "exposed": "exposed communication",
+    "idle": "waiting for other stages",
 }
 # For each loss of time: its name, and what would lessen it.
 LOSSES = {
@@ -55,6 +64,15 @@ def breakdown(estimate: Estimate, steps: int | None) -> Iterator[str]:
     run, steps = ("The run", steps) if steps else ("train.steps is unset. For example", 10_000)
     hours = steps * seconds / 3600
     yield f"\n{run}: {steps:,} steps take {hours / 24:,.2f} days and {hours * plan.chips:,.0f} chip-hours."
+
+
+def replayed(estimate: Estimate, replay: Replay) -> Iterator[str]:
+    seconds, parts = replay.step_seconds, replay.parts
+    line = f"Replayed step: {seconds:,.3f} s, MFU {estimate.mfu_at(seconds):.1%}"
+    if sent := replay.communication_seconds:
+        line += f"; {1 - parts['exposed'] / sent:.0%} of {sent:,.3f} s of collectives is hidden"
+    yield line
+    yield from _bars({REPLAY_LABELS[name]: part for name, part in parts.items() if part > seconds / 1e6}, "s")
 
 
 def flags(estimate: Estimate) -> str:

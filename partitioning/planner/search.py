@@ -48,8 +48,11 @@ class Estimate:
 
     @property
     def mfu(self) -> float:
+        return self.mfu_at(self.time.total)
+
+    def mfu_at(self, step_seconds: float) -> float:
         peak = self.hardware.peak_flops(self.program.number_bytes) * self.plan.chips
-        return self.program.work.step_flops / (peak * self.time.total)
+        return self.program.work.step_flops / (peak * step_seconds)
 
 
 def fastest(estimate: Estimate) -> Any:

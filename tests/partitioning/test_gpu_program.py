@@ -1,7 +1,6 @@
 """The step compiled for H100 has no fault, and the checks that say so can find one."""
 
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,8 @@ from benchmarks.gpu.compile_at_scale import CASES
 from pangu_jax.kernels.xla.attention import plain_attention
 from pangu_jax.planning import hardware_named, program_of
 from pangu_jax.training.compile_only import compile_step
-from partitioning.compiled_program import Collective, collectives
+from partitioning.compiled.hlo import Module
+from partitioning.compiled.summary import Collective, collectives
 from partitioning.plan import Plan
 from tests.models import small_config
 
@@ -22,7 +22,7 @@ from tests.models import small_config
 @pytest.mark.parametrize("case", CASES[:4], ids=lambda case: f"{case.model}-{case.optimizer}")
 def test_the_h100_program_has_no_fault(case):
     compiled = compile_step(case.config, case.plan, "h100")
-    assert gpu_program.faults(case.config, case.plan, compiled.program) == []
+    assert gpu_program.faults(case.config, case.plan, compiled.module) == []
 
 
 def test_a_plain_program_has_each_fault():
@@ -33,7 +33,7 @@ def test_a_plain_program_has_each_fault():
         return mixed.reshape(-1, 32) @ table.T
 
     shapes = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((8, 1024, 2, 16), (101, 32)))
-    found = " ".join(gpu_program.faults(config, Plan(), jax.jit(plain).lower(*shapes).compile()))
+    found = " ".join(gpu_program.faults(config, Plan(), Module.of(jax.jit(plain).lower(*shapes).compile())))
     for fault in ("is not fused", "3 of 3 matmuls are not bfloat16", "scores are stored", "logits is stored"):
         assert fault in found
 
@@ -52,5 +52,5 @@ def test_one_more_collective_or_a_larger_one_is_a_fault(case):
 
 @pytest.mark.parametrize("result", ["f32[50,10]{0,1}", "((f32[50,10]{0,1}), f32[50,10]{0,1})"])
 def test_an_all_reduce_counts_once_in_either_of_xlas_forms(result):
-    line = f"  %start = {result} all-reduce-start(%x), replica_groups=[4,8]<=[32]"
-    assert collectives(SimpleNamespace(as_text=lambda: line)) == [Collective("all-reduce", 8, 2000, False)]
+    line = f"  ROOT %start = {result} all-reduce-start(%x), replica_groups=[4,8]<=[32]"
+    assert collectives(Module(f"ENTRY %main () {{\n{line}\n}}")) == [Collective("all-reduce", 8, 2000, False)]

@@ -50,4 +50,4 @@ def test_200b_compiles_on_2048_virtual_devices():
 def test_the_h100_program_fits(name, plan, most_gib):
     compiled = compile_step(load_config(name), plan, "h100")
     assert compiled.memory_gib < most_gib
-    assert not list(attention_faults(compiled.program))
+    assert not list(attention_faults(compiled.module))

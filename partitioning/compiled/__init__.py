@@ -1,0 +1,1 @@
+"""Reading a compiled program: what it holds and sends, and a replay that gives its time."""
