@@ -3,6 +3,7 @@
 The library's own reader takes only local paths, and its writer needs every tensor in memory at once.
 """
 
+import io
 import json
 import math
 import struct
@@ -17,6 +18,7 @@ from etils import epath
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
+from input_pipeline.io.object_store import client_for
 from input_pipeline.io.tensors import LazyTensor, Shape
 
 DTYPE_NAMES = {
@@ -44,8 +46,6 @@ class TensorFile:
     def __init__(self, path: epath.Path) -> None:
         self.path = path
         self.metadata: dict[str, str] = {}
-        # Importing 512 rank files takes 400,000 small reads, so local files go without a buffer.
-        self._open: Any = partial(path.open, "rb") if is_remote(path) else partial(open, str(path), "rb", 0)
         size = path.stat().length
         try:
             with self._open() as file:
@@ -79,6 +79,12 @@ class TensorFile:
                         raise UserError(f"{self.path} is truncated: it does not hold all of {name}")
                     rest, length = rest[count:], length - count
         return target
+
+    def _open(self) -> Any:
+        """Unbuffered: importing 512 rank files takes 400,000 small reads, and a store reads 50 MB ahead."""
+        if is_remote(self.path):
+            return client_for(self.path).open(str(self.path), "rb", cache_type="none")
+        return io.FileIO(self.path)
 
     def _read_rows(self, name: str, start: int, stop: int) -> np.ndarray:
         (_, *row), dtype, _ = self.entries[name]

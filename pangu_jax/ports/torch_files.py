@@ -12,9 +12,10 @@ import ml_dtypes
 import numpy as np
 from etils import epath
 
-from input_pipeline.io.errors import UserError
+from input_pipeline.io.errors import StorageError, UserError
 from input_pipeline.io.extras import require_extra
 from input_pipeline.io.files import is_remote
+from input_pipeline.io.storage import open_file
 from input_pipeline.io.tensors import LazyTensor
 
 LOSS_SCALERS = [f"megatron.fp16.loss_scaler.{name}" for name in ("DynamicLossScaler", "LossScaler")]
@@ -34,10 +35,12 @@ def load(path: epath.Path) -> Mapping[str, Any]:
     plain_data: list[Any] = [argparse.Namespace, np.ndarray, np.dtype, np.dtypes.UInt32DType]
     plain_data += [(rebuild_array, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")]
     plain_data += [(_Inert, name) for name in LOSS_SCALERS]
-    with path.open("rb") as file, torch.serialization.safe_globals(plain_data):
+    with open_file(path) as file, torch.serialization.safe_globals(plain_data):
         can_map = not is_remote(path) and zipfile.is_zipfile(path)
         try:
             content = torch.load(Path(path) if can_map else file, "cpu", weights_only=True, mmap=can_map)
+        except (StorageError, MemoryError):
+            raise
         except pickle.UnpicklingError as error:
             named = re.search(r"GLOBAL (\S+)", str(error))
             fault = (
