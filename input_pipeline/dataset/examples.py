@@ -23,14 +23,20 @@ class PackedExamples:
     """A source for `rows.training_rows`. The loss falls on each answer and its end token, by `weight`."""
 
     def __init__(
-        self, examples: Sequence[Example], seq_len: int, *, end_id: int, pad_id: int, lead: Sequence[int] = ()
+        self,
+        examples: Sequence[Example],
+        seq_len: int,
+        *,
+        end_id: int,
+        pad_id: int,
+        prefix: Sequence[int] = (),
     ) -> None:
-        """`lead` goes before every prompt. Each example must fit a row."""
+        """`prefix` goes before every prompt. Each example must fit a row."""
         self.seq_len, self.weight = seq_len, 1.0
-        self._end_id, self._pad_id, self._lead = end_id, pad_id, np.array(lead, np.int32)
+        self._end_id, self._pad_id, self._prefix = end_id, pad_id, np.array(prefix, np.int32)
         self._tokens = np.concatenate([part for example in examples for part in example], dtype=np.int32)
         self._bounds = np.cumsum([0, *(len(part) for example in examples for part in example)])
-        self._rows = fill_rows([len(lead) + example.length for example in examples], seq_len)
+        self._rows = fill_rows([len(prefix) + example.length for example in examples], seq_len)
         self.scored_tokens = sum(len(example.answer) + 1 for example in examples)
 
     def __len__(self) -> int:
@@ -47,7 +53,7 @@ class PackedExamples:
         starts, weights, place = np.zeros(self.seq_len + 1, bool), np.zeros(self.seq_len, np.float32), 0
         for example in self._rows[nth]:
             start, answer, stop = self._bounds[2 * example : 2 * example + 3]
-            own = np.concatenate([self._lead, self._tokens[start:stop]])
+            own = np.concatenate([self._prefix, self._tokens[start:stop]])
             end = place + len(own)
             ids[place:end], targets[place : end - 1], targets[end - 1] = own, own[1:], self._end_id
             weights[end - 1 - (stop - answer) : end] = self.weight

@@ -1,1 +1,1 @@
-"""Tuning is the training loop with other rows and a choice of weights. These are the rows, and the report."""
+"""Fine-tuning and prompt tuning use the training loop. This package makes their rows and their report."""

@@ -13,7 +13,7 @@ from pangu_jax.storage.model_folder import open_model
 from pangu_jax.storage.run_folder import RunFolder
 
 RATE_TIMES_WIDTH = 0.1  # a wider model needs a lower rate: 1e-4 for 350M, and 4e-5 for 2.6B
-WITH_REPLAY = 1 / 4  # of that rate; a few replayed rows a step cannot mend what larger steps break
+WITH_REPLAY = 1 / 4  # of that rate; at the full rate, replay does not keep up with the forgetting
 PROMPT_RATE = 0.02
 
 

@@ -1,4 +1,4 @@
-"""A tuning run's data: its lessons and what it replays, each with a share of the rows and of the loss."""
+"""A tuning run's data: its data sets and what it replays, each with a share of the rows and of the loss."""
 
 import logging
 import math
@@ -16,18 +16,18 @@ from input_pipeline.io.files import identity
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.columns import aligned
 from pangu_jax.config import Config
+from pangu_jax.tuning.datasets import Dataset, pairs_dataset, task_dataset
 from pangu_jax.tuning.inputs import Input, open_inputs
-from pangu_jax.tuning.lessons import Lesson, pairs_lesson, task_lesson
 
-SIZE_EXPONENT = 0.5  # a lesson a hundred times the size of another gets ten times the rows
+SIZE_EXPONENT = 0.5  # a data set a hundred times the size of another gets ten times the rows
 SPARSITY_EXPONENT = 0.5  # at 1, every row would have the same share of the loss
 Role = Literal["tuned", "earlier task", "text"]
 
 logger = logging.getLogger(__name__)
 
 
-class Probe(NamedTuple):
-    """Rows that show what became of one lesson, or of general text."""
+class EvalSet(NamedTuple):
+    """The rows on which the report measures one data set, or general text."""
 
     name: str
     role: Role
@@ -39,19 +39,19 @@ class Probe(NamedTuple):
 
 @dataclass(frozen=True)
 class TuningData(TrainingData):
-    probes: Sequence[Probe]
+    eval_sets: Sequence[EvalSet]
     tuned_tokens: float  # of the inputs, and of the replay that goes with them
     common_ids: np.ndarray  # of the answers and prompts, for a learned prompt to start from
 
     @property
     def tokens_a_pass(self) -> float:
-        """Small lessons are repeated on purpose, so they do not set the length."""
+        """Small data sets are repeated on purpose, so they do not set the length."""
         return self.tuned_tokens
 
     def validation_rows(self, seq_len: int, max_rows: int) -> Rows:
-        held_out = [probe.rows for probe in self.probes if probe.is_held_out]
-        each = max(1, max_rows // len(held_out)) if held_out else 0
-        firsts = [[x[:each] for x in rows] for rows in held_out or [self.probes[0].rows]]
+        held_out = [each.rows for each in self.eval_sets if each.is_held_out]
+        count = max(1, max_rows // len(held_out)) if held_out else 0
+        firsts = [[x[:count] for x in rows] for rows in held_out or [self.eval_sets[0].rows]]
         return Rows(*map(np.concatenate, zip(*firsts, strict=True)))
 
     def describe(self, tokens_to_train: int) -> str:
@@ -59,7 +59,7 @@ class TuningData(TrainingData):
         for name, tokens, count, share, *_ in self.parts:
             passes = share * tokens_to_train / len(tokens)
             rows.append([name, f"{count:,}", f"{len(tokens):,}", f"{share:.1%}", f"{passes:.2f}"])
-        notes = (f"{x.name}: {count:,} {fate}" for x in self.probes for fate, count in x.notes.items())
+        notes = (f"{x.name}: {count:,} {reason}" for x in self.eval_sets for reason, count in x.notes.items())
         return "\n".join([*aligned(rows, names=1), *notes])
 
 
@@ -78,57 +78,40 @@ def open_tuning_data(config: Config, tokenizer: Tokenizer | None, may_prepare: b
 
     replay_share = tune.replay_share if replayed else 0.0
     earlier_share, text_share = (replay_share * x for x in _shares_of_kinds(earlier, texts))
-    marks = {
-        mark for each in (*inputs, *earlier) for x in each.tasks for item in x.scored for mark in item.marks
-    }
-    groups: list[tuple[Role, list[Input], float]] = [
-        ("tuned", inputs, 1 - replay_share),
-        ("earlier task", earlier, earlier_share),
-    ]
-    lessons = [
-        (role, lesson, share * within)
-        for role, group, share in groups
-        for lesson, within in _with_shares(group, [_lessons(x, marks, tokenizer, packer.room) for x in group])
-    ]
-    packed = [packer(lesson.examples) for _, lesson, _ in lessons]
-    parts = [
-        Part(x.name, rows, len(x.examples), share, rows.content_hash)
-        for (_, x, share), rows in zip(lessons, packed, strict=True)
-    ]
-    # Text is replayed in the very rows that the base saw, so it has the base's places, and no history.
-    parts[:0] = (
-        [part._replace(share=part.share * text_share, content="") for part in text.parts] if text else []
-    )
-    parts = [part for part in parts if part.share]
-    _even_out_the_loss(parts)
+    tasks = [items for each in (*inputs, *earlier) for items in each.tasks]
+    marks = {mark for items in tasks for item in items.scored for mark in item.marks}
 
-    quota = max(config.train.eval_rows // len(lessons), config.train.batch_size)  # fewer would cost as much
-    probes = [packer.probe(role, lesson, quota) for role, lesson, _ in lessons]
+    def mixed(group: Sequence[Input], group_share: float) -> list[tuple[Dataset, Part]]:
+        by_input = [_datasets(each, marks, tokenizer, packer.max_length) for each in group]
+        return [(x, packer.part(x, group_share * share)) for x, share in _with_shares(group, by_input)]
+
+    tuned, replayed_tasks = mixed(inputs, 1 - replay_share), mixed(earlier, earlier_share)
+    parts = [part for _, part in tuned + replayed_tasks]
+    rows_each = max(config.train.eval_rows // len(parts), config.train.batch_size)  # at least one batch
+    eval_sets = [packer.eval_set("tuned", dataset, rows_each) for dataset, _ in tuned]
+    eval_sets += [packer.eval_set("earlier task", dataset, rows_each) for dataset, _ in replayed_tasks]
+    text_parts = []
     if text:
+        # Replay repeats the rows that the base saw: text goes first, as in the base, and has no history.
+        text_parts = [part._replace(share=part.share * text_share, content="") for part in text.parts]
         rows = text.validation_rows(config.model.seq_len, config.train.eval_rows)
-        probes.append(Probe("general text", "text", rows, rows, True, {}))
-    tuned_tokens = sum(
-        len(rows) for (role, _, _), rows in zip(lessons, packed, strict=True) if role == "tuned"
-    )
-    ids, counts = np.unique(
-        np.concatenate([part for x in lessons[0][1].examples for part in x]), return_counts=True
-    )
+        eval_sets.append(EvalSet("general text", "text", rows, rows, True, {}))
+    first_ids = np.concatenate([ids for example in tuned[0][0].examples for ids in example])
+    ids, counts = np.unique(first_ids, return_counts=True)
     return TuningData(
         tokenizer=tokenizer,
         vocab_size=config.model.vocab_size,
         end_id=tokenizer.end_id,
         pad_id=tokenizer.pad_id,
-        parts=parts,
+        parts=[part for part in text_parts + parts if part.share],
         validation=(),
         fingerprint={
-            "examples": [
-                f"{x.content_hash}={share:.6g}" for (_, _, share), x in zip(lessons, packed, strict=True)
-            ],
+            "examples": [f"{part.content}={part.share:.6g}" for part in parts],
             "text": text.fingerprint if text else None,
         },
         is_remote=bool(text and text.is_remote),
-        probes=probes,
-        tuned_tokens=tuned_tokens / (1 - replay_share),
+        eval_sets=eval_sets,
+        tuned_tokens=sum(len(part.tokens) for _, part in tuned) / (1 - replay_share),
         common_ids=ids[np.argsort(-counts, kind="stable")],
     )
 
@@ -136,35 +119,49 @@ def open_tuning_data(config: Config, tokenizer: Tokenizer | None, may_prepare: b
 class _Packer:
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self._seq_len, self._tokenizer = config.model.seq_len, tokenizer
-        self._lead = range(config.model.vocab_size, config.model.vocab_size + config.tune.learned_vectors)
-        self.room = self._seq_len - len(self._lead)
-        if self.room < 2:
+        first = config.model.vocab_size  # a learned prompt's virtual tokens have the ids past the vocabulary
+        self._virtual_ids = range(first, first + config.tune.learned_vectors)
+        self.max_length = self._seq_len - len(self._virtual_ids)
+        if self.max_length < 2:
             raise UserError(
-                f"tune.prompt_length={len(self._lead)} leaves no room in a context of {self._seq_len} tokens"
+                f"tune.prompt_length={config.tune.prompt_length} leaves no room "
+                f"in a context of {self._seq_len} tokens"
             )
 
-    def __call__(self, examples: Sequence[Example], with_lead: bool = True) -> PackedExamples:
-        special = {"end_id": self._tokenizer.end_id, "pad_id": self._tokenizer.pad_id}
-        return PackedExamples(examples, self._seq_len, **special, lead=self._lead if with_lead else ())
+    def part(self, dataset: Dataset, share: float) -> Part:
+        """Weights the loss too: a row of labels has a few scored tokens, and a row of text has hundreds.
 
-    def probe(self, role: Role, lesson: Lesson, rows: int) -> Probe:
-        examples = lesson.held_out or lesson.examples
-        ends = np.cumsum([len(self._lead) + example.length for example in examples])
+        Unweighted, short answers would count for little however many rows they had. Text has weight 1, and
+        one data set alone keeps the plain mean over its answers.
+        """
+        packed = self._pack(dataset.examples, self._virtual_ids)
+        packed.weight = (len(packed) / packed.scored_tokens) ** SPARSITY_EXPONENT
+        return Part(dataset.name, packed, len(dataset.examples), share, packed.content_hash)
+
+    def eval_set(self, role: Role, dataset: Dataset, rows: int) -> EvalSet:
+        examples = dataset.held_out or dataset.examples
+        ends = np.cumsum([len(self._virtual_ids) + example.length for example in examples])
         sample = examples[: ends.searchsorted(rows * self._seq_len, "right")]
-        with_lead, plain = (self(sample, with_lead).all_rows() for with_lead in (True, False))
-        return Probe(lesson.name, role, with_lead, plain, bool(lesson.held_out), dict(lesson.notes))
+        prompted, plain = (self._pack(sample, prefix).all_rows() for prefix in (self._virtual_ids, ()))
+        return EvalSet(dataset.name, role, prompted, plain, bool(dataset.held_out), dict(dataset.notes))
+
+    def _pack(self, examples: Sequence[Example], prefix: Sequence[int]) -> PackedExamples:
+        special = {"end_id": self._tokenizer.end_id, "pad_id": self._tokenizer.pad_id}
+        return PackedExamples(examples, self._seq_len, **special, prefix=prefix)
 
 
-def _lessons(given: Input, scored_marks: set[str], tokenizer: Tokenizer, room: int) -> list[Lesson]:
-    lessons = [task_lesson(items, scored_marks, tokenizer, room) for items in given.tasks if items.train]
-    lessons += [pairs_lesson(given, tokenizer, room)] if given.pair_files else []
-    for name, _, _, notes in (lesson for lesson in lessons if not lesson.examples):
-        fates = "; ".join(f"{count:,} {fate}" for fate, count in notes.items())
-        problem = f"{name}: no example is left to tune on ({fates}). One may have {room:,} tokens"
-        if not any(lesson.examples for lesson in lessons):
+def _datasets(given: Input, scored_marks: set[str], tokenizer: Tokenizer, max_length: int) -> list[Dataset]:
+    datasets = [
+        task_dataset(items, scored_marks, tokenizer, max_length) for items in given.tasks if items.train
+    ]
+    datasets += [pairs_dataset(given, tokenizer, max_length)] if given.pair_files else []
+    for name, _, _, notes in (dataset for dataset in datasets if not dataset.examples):
+        reasons = "; ".join(f"{count:,} {reason}" for reason, count in notes.items())
+        problem = f"{name}: no example is left to tune on ({reasons}). One may have {max_length:,} tokens"
+        if not any(dataset.examples for dataset in datasets):
             raise UserError(problem)
         logger.warning("%s", problem)
-    return [lesson for lesson in lessons if lesson.examples]
+    return [dataset for dataset in datasets if dataset.examples]
 
 
 def _shares_of_kinds(*kinds: Sequence[Input]) -> list[float]:
@@ -173,26 +170,15 @@ def _shares_of_kinds(*kinds: Sequence[Input]) -> list[float]:
     return [weight / (sum(weights) or 1) for weight in weights]
 
 
-def _with_shares(inputs: Sequence[Input], by_input: Sequence[list[Lesson]]) -> list[tuple[Lesson, float]]:
-    """They sum to 1. An input's weight, where it has one, is divided among its lessons."""
+def _with_shares(inputs: Sequence[Input], by_input: Sequence[list[Dataset]]) -> list[tuple[Dataset, float]]:
+    """They sum to 1. An input's weight, where it has one, is divided among its data sets."""
     weighted = []
-    for given, lessons in zip(inputs, by_input, strict=True):
-        sizes = [sum(example.length for example in lesson.examples) ** SIZE_EXPONENT for lesson in lessons]
+    for given, datasets in zip(inputs, by_input, strict=True):
+        sizes = [sum(example.length for example in dataset.examples) ** SIZE_EXPONENT for dataset in datasets]
         scale = given.weight / sum(sizes) if given.weight else 1
-        weighted += [(lesson, size * scale) for lesson, size in zip(lessons, sizes, strict=True)]
+        weighted += [(dataset, size * scale) for dataset, size in zip(datasets, sizes, strict=True)]
     total = math.fsum(weight for _, weight in weighted)
-    return [(lesson, weight / total) for lesson, weight in weighted]
-
-
-def _even_out_the_loss(parts: Sequence[Part]) -> None:
-    """A row of labels has a few scored tokens, and one of translations or of text has hundreds.
-
-    Unweighted, the short answers would be drowned in the loss however many rows they had. Text counts as 1,
-    and one lesson alone keeps the plain mean over its answers.
-    """
-    for part in parts:
-        if isinstance(part.tokens, PackedExamples):
-            part.tokens.weight = (len(part.tokens) / part.tokens.scored_tokens) ** SPARSITY_EXPONENT
+    return [(dataset, weight / total) for dataset, weight in weighted]
 
 
 def _open_text(

@@ -22,17 +22,18 @@ class Report:
     """Every host makes the same calls, and the first one writes."""
 
     def __init__(self, run: RunFolder, record: RunRecord, data: TuningData, trainer: Trainer) -> None:
-        self._run, self._base, self._probes, self._trainer = run, record.frozen_base, data.probes, trainer
+        self._run, self._trainer = run, trainer
+        self._base, self._eval_sets = record.frozen_base, data.eval_sets
         self.step, sources = _read(run)
         self._before = [each["loss_before"] for each in sources]
 
     def begin(self, state: TrainState) -> None:
-        self._before = [validation_loss(self._trainer, state, probe.plain_rows) for probe in self._probes]
-        self._write(0, [None] * len(self._probes))
+        self._before = [validation_loss(self._trainer, state, each.plain_rows) for each in self._eval_sets]
+        self._write(0, [None] * len(self._eval_sets))
 
     def finish(self, step: int, state: TrainState) -> None:
         """Once `step` is saved. The report goes last, so it shows that the prompt's file is up to date."""
-        after = [validation_loss(self._trainer, state, probe.rows) for probe in self._probes]
+        after = [validation_loss(self._trainer, state, each.rows) for each in self._eval_sets]
         if self._base and jax.process_index() == 0:
             vectors = np.asarray(self._run.checkpoints.open(step).tensor(f"weights.{VECTORS}"))
             write_prompt(self._run.prompt_file, LearnedPrompt(vectors, self._base))
@@ -42,15 +43,15 @@ class Report:
         before = self._before if len(self._before) == len(after) else [None] * len(after)  # the file was lost
         sources = [
             {
-                "name": probe.name,
-                "role": probe.role,
-                "held_out": probe.is_held_out,
-                "scored_tokens": int(probe.rows.weights.sum()),
-                "examples": probe.notes,
+                "name": each.name,
+                "role": each.role,
+                "held_out": each.is_held_out,
+                "scored_tokens": int(each.rows.weights.sum()),
+                "examples": each.notes,
                 "loss_before": old,
                 "loss_after": new,
             }
-            for probe, old, new in zip(self._probes, before, after, strict=True)
+            for each, old, new in zip(self._eval_sets, before, after, strict=True)
         ]
         if jax.process_index() == 0:
             report = {"format_version": FORMAT_VERSION, "step": step, "sources": sources}

@@ -205,7 +205,7 @@ def test_a_tasks_passage_is_cut_but_not_its_answer_and_scored_passages_are_left_
         squad(("天" + "地" * 200, "天"), ("地" * 200 + "宇", "宇"), ("日月", "月")),
     )
     data = data_for(base, [tmp_path / "drcd"])
-    assert list(data.probes[0].notes.values()) == [1, 1, 1]
+    assert list(data.eval_sets[0].notes.values()) == [1, 1, 1]
     rows = data.rows(0, 1, 1, 96)
     assert base.tokenizer.decode(rows.ids[0][rows.segments[0] == 0]).endswith("地\n问：玄\n答：天")
 
@@ -225,7 +225,7 @@ def test_mixing_lifts_small_inputs_and_replay_keeps_to_its_share(base, tmp_path)
     assert shares([large], [earlier, text]) == pytest.approx([0.8, 0, 0.1, 0.1], abs=0.002)
     assert shares([large], [f"{earlier}=1", f"{text}=3"]) == pytest.approx([0.8, 0, 0.05, 0.15], abs=0.002)
     assert shares([large], [earlier, text], **{"tune.replay_share": 0}) == [1, 0, 0, 0]
-    roles = [probe.role for probe in data_for(base, [large], [earlier, text]).probes]
+    roles = [each.role for each in data_for(base, [large], [earlier, text]).eval_sets]
     assert roles == ["tuned", "earlier task", "text"]
 
 
@@ -251,8 +251,8 @@ def test_forgetting_is_measured_on_the_text_that_the_base_was_validated_on(
     def measured_on(replay):
         arguments = {"model": tmp_path / "base", "inputs": base.pairs, "method": None, "recipe": None}
         config = tuning_config(tmp_path / "new", **arguments, replay=replay, overrides={})
-        probe = recipe.settle(resolve(config), "new")[1].probes[-1]
-        return set(base.tokenizer.decode(probe.rows.targets[probe.rows.weights > 0]))
+        each = recipe.settle(resolve(config), "new")[1].eval_sets[-1]
+        return set(base.tokenizer.decode(each.rows.targets[each.rows.weights > 0]))
 
     assert measured_on(text) == {"玄"}
     assert measured_on(write(tmp_path / "earlier.jsonl", [{"prompt": "天", "completion": "地"}])) == {"地"}

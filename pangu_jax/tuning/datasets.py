@@ -20,8 +20,8 @@ from pangu_jax.evaluation.template import fill
 from pangu_jax.evaluation.wordings import with_templates
 from pangu_jax.tuning.inputs import Input, TaskItems
 
-MOST_HELD_OUT = 1000  # examples of one lesson
-PAIRS_TO_SPARE = 200  # from this many on, a twentieth is held out
+MOST_HELD_OUT = 1000  # examples of one data set
+FEWEST_TO_HOLD_OUT = 200  # different prompts; from this many on, a twentieth is held out
 TOO_LONG, CUT, SCORED = (
     "too long, and left out",
     "had their passage cut to fit",
@@ -29,50 +29,54 @@ TOO_LONG, CUT, SCORED = (
 )
 
 
-class Lesson(NamedTuple):
+class Dataset(NamedTuple):
     """One task, or one input's pairs."""
 
     name: str
     examples: list[Example]
     held_out: list[Example]
-    notes: Counter[str]  # how many examples met which fate
+    notes: Counter[str]  # how many examples were cut or left out, by reason
 
 
-def task_lesson(items: TaskItems, scored_marks: Set[str], tokenizer: Tokenizer, room: int) -> Lesson:
+def task_dataset(items: TaskItems, scored_marks: Set[str], tokenizer: Tokenizer, max_length: int) -> Dataset:
     """`scored_marks` are those of every task's scored items, since data sets borrow each other's passages."""
     allowed = [item for item in items.train if item.marks.isdisjoint(scored_marks)]
-    examples, notes = _examples_of(items.task, allowed, tokenizer, room)
+    examples, notes = _examples_of(items.task, allowed, tokenizer, max_length)
     notes[SCORED] = len(items.train) - len(allowed)
     sample = random.Random(0).sample(items.scored, min(len(items.scored), MOST_HELD_OUT))
-    return Lesson(items.task.name, examples, _examples_of(items.task, sample, tokenizer, room)[0], +notes)
+    return Dataset(
+        items.task.name, examples, _examples_of(items.task, sample, tokenizer, max_length)[0], +notes
+    )
 
 
-def pairs_lesson(given: Input, tokenizer: Tokenizer, room: int) -> Lesson:
+def pairs_dataset(given: Input, tokenizer: Tokenizer, max_length: int) -> Dataset:
     pairs = [pair for file in given.pair_files for pair in read_pairs(file)]
-    fitting = [example for example in _encoded(pairs, tokenizer) if example.length <= room]
-    prompts = sorted({_key(example) for example in fitting})  # copies of a prompt stay on one side
-    held = set(prompts[: min(len(prompts) // 20, MOST_HELD_OUT)] if len(prompts) >= PAIRS_TO_SPARE else ())
-    held_out = sorted((example for example in fitting if _key(example) in held), key=_key)
-    examples = [example for example in fitting if _key(example) not in held]
-    return Lesson(given.path, examples, held_out, +Counter({TOO_LONG: len(pairs) - len(fitting)}))
+    fitting = [example for example in _encoded(pairs, tokenizer) if example.length <= max_length]
+    prompts = sorted({_prompt_hash(example) for example in fitting})  # copies of a prompt stay on one side
+    held = set(
+        prompts[: min(len(prompts) // 20, MOST_HELD_OUT)] if len(prompts) >= FEWEST_TO_HOLD_OUT else ()
+    )
+    held_out = sorted((example for example in fitting if _prompt_hash(example) in held), key=_prompt_hash)
+    examples = [example for example in fitting if _prompt_hash(example) not in held]
+    return Dataset(given.path, examples, held_out, +Counter({TOO_LONG: len(pairs) - len(fitting)}))
 
 
 def _examples_of(
-    task: Task, items: Sequence[Item], tokenizer: Tokenizer, room: int
+    task: Task, items: Sequence[Item], tokenizer: Tokenizer, max_length: int
 ) -> tuple[list[Example], Counter[str]]:
-    """The items take the task's wordings in turn."""
+    """The items take the task's prompt templates in turn."""
     # To fit an item, `Cloze` puts its gold answer after the prompt, which is just what is trained on.
-    wordings = [replace(each, method=Cloze()) for each in with_templates(task, "tuning")]
-    asked = list(zip(itertools.cycle(wordings), items))
+    templates = [replace(each, method=Cloze()) for each in with_templates(task, "tuning")]
+    asked = list(zip(itertools.cycle(templates), items))
     pairs = [(fill(each.template, item.slots, split_at="answer")[0], item.answers[0]) for each, item in asked]
     examples, notes = [], Counter[str]()
     for (each, item), example in zip(asked, _encoded(pairs, tokenizer), strict=True):
-        if example.length > room:
-            ((prompt, answer),), _ = fit_to_context(each, item, tokenizer, room)
+        if example.length > max_length:
+            ((prompt, answer),), _ = fit_to_context(each, item, tokenizer, max_length)
             example = Example(prompt.ids, answer.ids)
             # An answer that was in the passage and is no longer would teach the model to make things up.
             is_lost = answer.text in item.fields.get("passage", "") and answer.text not in prompt.text
-            if example.length > room or (is_lost and not item.choices):
+            if example.length > max_length or (is_lost and not item.choices):
                 notes[TOO_LONG] += 1
                 continue
             notes[CUT] += 1
@@ -81,7 +85,7 @@ def _examples_of(
 
 
 def _encoded(pairs: Sequence[tuple[str, str]], tokenizer: Tokenizer) -> list[Example]:
-    """Apart, so that the prompt has the tokens that it will have when it is asked alone."""
+    """Prompt and answer are encoded separately, so a prompt has the tokens that it has in generation."""
     ids = tokenizer.encode_batch([text for pair in pairs for text in pair])
     if blank := next(
         (pair[0] for pair, prompt in zip(pairs, ids[::2], strict=True) if not len(prompt)), None
@@ -90,5 +94,5 @@ def _encoded(pairs: Sequence[tuple[str, str]], tokenizer: Tokenizer) -> list[Exa
     return list(map(Example, ids[::2], ids[1::2]))
 
 
-def _key(example: Example) -> bytes:
+def _prompt_hash(example: Example) -> bytes:
     return hashlib.blake2b(example.prompt.astype("<i4").tobytes(), digest_size=8).digest()
