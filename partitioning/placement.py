@@ -1,7 +1,8 @@
 """Where each weight and each row of a batch lives, under one plan on one mesh."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from partitioning.plan import Plan
+from partitioning.reading import BatchLoader
 from partitioning.rules import AXIS_RULES, WeightSpec
 from partitioning.schedule import layer_order
 
@@ -55,15 +57,13 @@ class Placement:
         return jax.tree.map(pad, self.specs, weights)
 
     def own_rows(self, batch_size: int) -> list[int]:
-        """The rows of a batch that this host's devices need."""
-        parts: Any = self.by_row.addressable_devices_indices_map((batch_size,)).values()
-        return sorted({row for (part,) in parts for row in range(batch_size)[part]})
+        """The rows of a batch that this process reads. No other does."""
+        return self._loader(batch_size).own_rows
 
     def put_rows(self, rows: Tree, batch_size: int) -> Tree:
-        """The whole batch on the devices, from this host's `own_rows` of it."""
-        return jax.tree.map(
-            lambda own: jax.make_array_from_process_local_data(
-                self.by_row, own, (batch_size, *own.shape[1:])
-            ),
-            rows,
-        )
+        """The whole batch on the devices, from this process's `own_rows`. Every process must call it."""
+        return self._loader(batch_size).put(rows)
+
+    @cached_property
+    def _loader(self) -> Callable[[int], BatchLoader]:
+        return cache(partial(BatchLoader, self.mesh, process=jax.process_index()))

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from etils import epath
 
+from input_pipeline.io.object_store import REQUESTS_AT_ONCE
 from input_pipeline.io.output import scratch_folder, whole_file, write_whole
 from input_pipeline.io.storage import read_range
 
@@ -72,7 +73,7 @@ class HashTable:
             nearest = hashes.searchsorted(entries["hash"]).clip(max=len(hashes) - 1)
             return entries[hashes[nearest] == entries["hash"]]
 
-        with ThreadPoolExecutor(32) as pool:
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             return np.concatenate([np.empty(0, ENTRY), *pool.map(matches, filter(len, runs))])
 
 

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from input_pipeline.dataset.hash_table import hash_of
 from input_pipeline.dataset.prepared import Joined, Prepared
 from input_pipeline.dataset.rows import Tokens
+from input_pipeline.io.shared_reads import read_once
 
 _MAX_DOCUMENTS = 2048
 
@@ -24,7 +26,7 @@ class Held(NamedTuple):
 
 
 def all_of(data: Prepared) -> Held:
-    entries = data.by_hash.read(0, data.documents)
+    entries = _first_by_hash(data, data.documents)
     return Held(data.tokens, entries["hash"], entries["length"])
 
 
@@ -32,7 +34,7 @@ def small_part_of(data: Prepared) -> Held:
     """Random documents: 5% of a small source, falling to 0.5% of a larger one, and 500,000 tokens at most."""
     total = len(data.tokens)
     target = max(min(total // 20, 20_000), min(total // 200, 500_000))
-    entries = data.by_hash.read(0, _MAX_DOCUMENTS)
+    entries = _first_by_hash(data, _MAX_DOCUMENTS)
     _, first, copies = np.unique(entries["hash"], return_index=True, return_counts=True)
     entries = entries[first]
     lengths = entries["length"].astype(np.int64)
@@ -50,7 +52,8 @@ def without(data: Prepared, held: Sequence[Held]) -> tuple[Tokens, int]:
     held_lengths = np.zeros(len(hashes), np.int64)
     np.maximum.at(held_lengths, which, np.concatenate([part.lengths for part in held]))
 
-    copies = data.by_hash.find(hashes)
+    key = f"copies of {hash_of(hashes.tobytes()).hex()} in {data.content_hash}"
+    copies = read_once(key, lambda: data.by_hash.find(hashes))
     copies = copies[copies["start"].argsort()]
     lengths = held_lengths[hashes.searchsorted(copies["hash"])]
     whole = lengths >= copies["length"]
@@ -59,6 +62,10 @@ def without(data: Prepared, held: Sequence[Held]) -> tuple[Tokens, int]:
     resume, stop = np.where(whole, ends, ends - 1), np.maximum(ends - lengths, copies["start"])
     tokens = _spans(data.tokens, np.append(0, resume), np.append(stop, len(data.tokens)))
     return tokens, data.documents - int(whole.sum())
+
+
+def _first_by_hash(data: Prepared, count: int) -> np.ndarray:
+    return read_once(f"first {count} of {data.content_hash}", lambda: data.by_hash.read(0, count))
 
 
 def _spans(tokens: Tokens, starts: np.ndarray, ends: np.ndarray) -> Tokens:

@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ from etils import epath
 
 from input_pipeline.dataset.hash_table import BLOCK, ENTRY, FENCES, TABLE, HashTable
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.files import is_remote
+from input_pipeline.io.shared_reads import read_once
 from input_pipeline.io.storage import read_range, sizes_in
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 
 FORMAT = 1
 MANIFEST = "prepared.json"  # written last: the data is whole when this is there
 SHARDS = "shards"
+FETCHED_WHOLE_BYTES = 16 << 20  # a smaller source in a store costs a request a shard, not one a row
 
 
 class Shard(NamedTuple):
@@ -80,6 +84,10 @@ class Prepared:
             folder, {TABLE: self.documents * ENTRY.itemsize, FENCES: 8 * -(-self.documents // BLOCK)}
         )
         self._files = [f"{folder}/{SHARDS}/{shard.name}.tokens" for shard in shards]
+        self._sizes = [shard.tokens * self._dtype.itemsize for shard in shards]
+        self._is_fetched_whole = is_remote(folder) and sum(self._sizes) <= FETCHED_WHOLE_BYTES
+        self._fetched: dict[int, bytes] = {}
+        self._locks = [threading.Lock() for _ in shards if self._is_fetched_whole]
         self.tokens = Joined([shard.tokens for shard in shards], self._read)
         self.by_hash = HashTable(folder, self.documents)
 
@@ -90,12 +98,20 @@ class Prepared:
         return tokenizer
 
     def _require(self, place: epath.Path, sizes: dict[str, int]) -> None:
-        found = sizes_in(place)
-        if wrong := next((name for name, size in sizes.items() if found.get(name) != size), None):
+        def first_wrong() -> np.ndarray:
+            found = sizes_in(place)
+            return np.array(next((name for name, size in sizes.items() if found.get(name) != size), ""))
+
+        if wrong := read_once(f"files of {self.content_hash} in {place}", first_wrong).item():
             raise UserError(
                 f"{place / wrong}: missing or truncated; delete {self.folder} and prepare the data again"
             )
 
     def _read(self, shard: int, start: int, stop: int) -> np.ndarray:
         width = self._dtype.itemsize
-        return np.frombuffer(read_range(self._files[shard], start * width, stop * width), self._dtype)
+        if not self._is_fetched_whole:
+            return np.frombuffer(read_range(self._files[shard], start * width, stop * width), self._dtype)
+        with self._locks[shard]:
+            if shard not in self._fetched:
+                self._fetched[shard] = read_range(self._files[shard], 0, self._sizes[shard])
+        return np.frombuffer(self._fetched[shard], self._dtype)[start:stop]

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+from etils import epath
+
 from input_pipeline.dataset import tfds_format
 from input_pipeline.dataset.groups import signature
 from input_pipeline.dataset.prepare import prepare
@@ -15,6 +18,7 @@ from input_pipeline.dataset.prepared import FORMAT, MANIFEST, Prepared
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import PREPARE_JOB, as_path, exists, is_remote
 from input_pipeline.io.output import write_whole
+from input_pipeline.io.shared_reads import read_once
 from input_pipeline.io.storage import cache_folder, make_folder
 from input_pipeline.readers.text_files import TextFile, find_text_files
 from input_pipeline.tokenizer.tokenizer import Tokenizer
@@ -36,7 +40,7 @@ class NamedSource:
         if self.location == SYNTHETIC or self.location.startswith(tfds_format.PREFIX):
             return None
         folder = as_path(self.location)
-        is_ours = folder.is_dir() and any((folder / name).exists() for name in (MANIFEST, PREPARE_JOB))
+        is_ours = any(_exists(folder / name) for name in (MANIFEST, PREPARE_JOB))
         return Prepared(folder) if is_ours else None
 
     @property
@@ -162,7 +166,16 @@ def _locate(name: str, root: str | None) -> str:
 def _is_there(name: str, root: str | None) -> bool:
     if not _is_path(name):
         return not {",", "="} & set(name)
-    return exists(as_path(_locate(name, root)))
+    return _exists(as_path(_locate(name, root)))
+
+
+def _exists(path: epath.Path) -> bool:
+    """Hosts may have different disks, but all see the same store."""
+    return (
+        bool(read_once(f"is there {path}", lambda: np.array(exists(path))))
+        if is_remote(path)
+        else exists(path)
+    )
 
 
 def _weight(text: str, entry: str, field: str) -> float:

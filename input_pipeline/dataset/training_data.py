@@ -3,9 +3,10 @@
 import heapq
 import itertools
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +25,11 @@ from input_pipeline.dataset.sources import (
 from input_pipeline.dataset.synthetic import SyntheticTokens
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
+from input_pipeline.io.object_store import REQUESTS_AT_ONCE, abandoning_when
+from input_pipeline.io.shared_reads import read_once
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 
-_REMOTE_READS_AT_ONCE = 32
+_PREFETCH_ROWS, _MIN_PREFETCH_STEPS, _MAX_PREFETCH_STEPS = 2048, 4, 64
 
 logger = logging.getLogger(__name__)
 
@@ -71,17 +74,8 @@ class TrainingData:
         self, seed: int, step: int, batch_size: int, seq_len: int, rows: Sequence[int] | None = None
     ) -> Rows:
         """The batch of `step`, which counts from 1, or only the given `rows` of it."""
-        with ThreadPoolExecutor(_REMOTE_READS_AT_ONCE) as pool:
-            return training_rows(
-                self.sources,
-                seed=seed,
-                step=step,
-                batch_size=batch_size,
-                seq_len=seq_len,
-                end_id=self.end_id,
-                rows=rows,
-                map_rows=pool.map if self.is_remote else map,
-            )
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            return self._rows(seed, step, batch_size, seq_len, rows, pool.map)
 
     def read_ahead(
         self,
@@ -90,21 +84,54 @@ class TrainingData:
         batch_size: int,
         seq_len: int,
         rows: Sequence[int] | None = None,
+        is_stopping: Callable[[], bool] = lambda: False,
     ) -> Generator[Rows, None, None]:
-        """The rows of each of `steps`, read in the background."""
+        """The rows of each of `steps`, prefetched. Once `is_stopping`, an outage is not waited out."""
         if not len(steps):
             return
         import grain  # it loads JAX
 
-        batches = grain.MapDataset.source(steps).map(
-            lambda step: self.rows(seed, step, batch_size, seq_len, rows)
-        )
-        options = grain.ReadOptions(num_threads=4 if self.is_remote else 1, prefetch_buffer_size=4)
-        iterator = iter(batches.to_iter_dataset(options))
+        pool, is_closed = ThreadPoolExecutor(REQUESTS_AT_ONCE), False
+
+        def read_row(read: Callable[[int], Any], row: int) -> Any:
+            with abandoning_when(lambda: is_closed or is_stopping()):
+                return read(row)
+
+        def read_batch(step: int) -> Rows:
+            return self._rows(
+                seed,
+                step,
+                batch_size,
+                seq_len,
+                rows,
+                lambda read, rows: pool.map(partial(read_row, read), rows),
+            )
+
+        # Small batches make for short steps, so it takes more of them to cover a slow or retried request.
+        depth = min(max(_PREFETCH_ROWS // batch_size, _MIN_PREFETCH_STEPS), _MAX_PREFETCH_STEPS)
+        threads, depth = (depth, depth) if self.is_remote else (1, _MIN_PREFETCH_STEPS)
+        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=depth)
+        iterator = iter(grain.MapDataset.source(steps).map(read_batch).to_iter_dataset(options))
         try:
             yield from iterator
         finally:
+            is_closed = True
+            pool.shutdown(wait=False, cancel_futures=True)
             iterator.close()
+
+    def _rows(
+        self, seed: int, step: int, batch_size: int, seq_len: int, rows: Sequence[int] | None, map_remote: Any
+    ) -> Rows:
+        return training_rows(
+            self.sources,
+            seed=seed,
+            step=step,
+            batch_size=batch_size,
+            seq_len=seq_len,
+            end_id=self.end_id,
+            rows=rows,
+            map_rows=map_remote if self.is_remote else map,
+        )
 
     def validation_rows(self, seq_len: int, max_rows: int) -> Rows:
         """Always the same rows, from each source by its share as far as it has them. No token repeats."""
@@ -120,11 +147,15 @@ class TrainingData:
         ]
 
         def read(which: int, start: int) -> np.ndarray:
-            return self.validation[which].tokens[start : start + seq_len + 1]
+            window = self.validation[which].tokens[start : start + seq_len + 1].astype(np.int32)
+            return np.pad(window, (0, seq_len + 1 - len(window)), constant_values=-1)
 
-        with ThreadPoolExecutor(_REMOTE_READS_AT_ONCE if self.is_remote else 1) as pool:
-            windows = list(pool.map(read, order, [int(next(spread[which])) for which in order]))
-        return pack(windows, seq_len, end_id=self.end_id, pad_id=self.pad_id)
+        def read_all() -> np.ndarray:
+            with ThreadPoolExecutor(REQUESTS_AT_ONCE if self.is_remote else 1) as pool:
+                return np.array(list(pool.map(read, order, [int(next(spread[which])) for which in order])))
+
+        windows = read_once(f"validation rows {self.fingerprint} {seq_len} {max_rows}", read_all)
+        return pack([row[row >= 0] for row in windows], seq_len, end_id=self.end_id, pad_id=self.pad_id)
 
     def describe(self, tokens_to_train: int) -> str:
         """A table of the sources, with the passes that a run of that many tokens makes over each."""

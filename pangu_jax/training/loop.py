@@ -14,6 +14,7 @@ from input_pipeline.io.errors import UserError
 from pangu_jax.storage.checkpoint_writer import CheckpointWriter
 from pangu_jax.training.monitor import Monitor
 from pangu_jax.training.optimizer import learning_rate
+from pangu_jax.training.preflight import on_every_host
 from pangu_jax.training.saved_state import to_tensors
 from pangu_jax.training.step import Trainer, TrainState
 from pangu_jax.training.stopping import StopRequest
@@ -36,9 +37,15 @@ def run_steps(
     train, seq_len = config.train, config.model.seq_len
     assert train.steps is not None
     batches = data.read_ahead(
-        train.seed, steps, train.batch_size, seq_len, placement.own_rows(train.batch_size)
+        train.seed,
+        steps,
+        train.batch_size,
+        seq_len,
+        placement.own_rows(train.batch_size),
+        lambda: stop_request.is_set,
     )
-    validation_rows = data.validation_rows(seq_len, train.eval_rows)
+    with on_every_host("read the validation rows"):
+        validation_rows = data.validation_rows(seq_len, train.eval_rows)
     any_host, next_save = AnyHost(placement.mesh), time.monotonic() + train.checkpoint_minutes * 60
 
     def validate(state: TrainState) -> float | None:

@@ -14,6 +14,7 @@ from pangu_jax.model.weights import stored_shapes
 from pangu_jax.storage.run_folder import RunFolder
 from pangu_jax.training.step import Trainer
 from partitioning.hosts import from_all_hosts, hosts_blind_to
+from partitioning.reading import first_host_reads
 
 
 @contextmanager
@@ -21,7 +22,8 @@ def on_every_host(action: str) -> Iterator[None]:
     """If the block fails on one host, all stop with a reason. Otherwise the rest would wait for it."""
     failure = None
     try:
-        yield
+        with first_host_reads():
+            yield
     except (UserError, OSError) as error:
         failure = error
     failed = from_all_hosts([failure is not None])[:, 0].nonzero()[0].tolist()

@@ -1,9 +1,13 @@
+import itertools
 import json
 import subprocess
 import sys
 
 import pytest
+from etils import epath
 
+from input_pipeline.dataset.prepare import prepare
+from input_pipeline.readers.text_files import find_text_files
 from tests.commands import ROOT, environment, refused, succeeds
 from tests.input_pipeline.flaky_store import flaky
 from tests.input_pipeline.object_stores import emulated_gcs, emulated_s3
@@ -77,7 +81,8 @@ assert [document.text for document in read_documents(out / "a.txt")] == [text]
 def test_reads_and_writes_outlast_long_runs_of_failures(emulated):
     with emulated() as store, flaky(store, latency=0, failure_rate=0.8) as ((url, env), faults):
         python(ROUND_TRIP, url, env=env)
-    assert len(faults.requests) > 50
+    tries = [len(list(same)) for _, same in itertools.groupby(faults.requests)]
+    assert max(tries) > 6  # more than either client makes by itself
 
 
 OUTAGE = """
@@ -119,3 +124,36 @@ assert as_path(".").exists() and not as_path(sys.argv[1] + "/absent").exists()
 """
     with emulated_s3() as (url, env):
         python(script, url, env=env)
+
+
+HOST = """
+import pathlib, sys
+from input_pipeline.dataset import prepared
+from input_pipeline.dataset.training_data import open_training_data
+from input_pipeline.io.shared_reads import following, publishing
+url, log, role = sys.argv[1], pathlib.Path(sys.argv[2]), sys.argv[3]
+if role == "upload":
+    from input_pipeline.io.object_store import client_for
+    sys.exit(client_for(url).put(str(log / "ready"), f"{url}/ready", recursive=True) and None)
+put, get = (lambda n, entry: (log / str(n)).write_bytes(entry)), (lambda n: (log / str(n)).read_bytes())
+with publishing(put) if role == "first" else following(get):
+    data = open_training_data(f"{url}/ready", root=None, validation=None, tokenizer=None, vocab_size=0)
+    data.validation_rows(64, 64)
+if role == "first":
+    list(data.read_ahead(0, range(1, 20), 8, 64))
+"""
+
+
+@pytest.mark.slow
+def test_a_small_source_is_one_request_and_other_hosts_fetch_only_two_files(tmp_path, sample_tokenizer):
+    text = write_texts(tmp_path / "a.jsonl", made_up(500))
+    prepare(find_text_files([str(text)]), epath.Path(tmp_path, "ready"), sample_tokenizer)
+    with emulated_s3() as store, flaky(store, latency=0, failure_rate=0) as ((url, env), faults):
+        python(HOST, url, tmp_path, "upload", env=env)
+        faults.requests.clear()
+        python(HOST, url, tmp_path, "first", env=env)
+        assert sum(path.endswith(".tokens") for _, path in faults.requests) == 1
+        faults.requests.clear()
+        python(HOST, url, tmp_path, "other", env=env)
+    assert len(faults.requests) <= 6  # for the manifest and the tokenizer
+    assert not [path for _, path in faults.requests if "shards" in path or "by-hash" in path]

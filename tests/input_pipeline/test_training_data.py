@@ -1,13 +1,17 @@
 import json
 import shutil
+import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from etils import epath
 
 from input_pipeline.dataset.prepare import prepare
-from input_pipeline.dataset.training_data import open_training_data
+from input_pipeline.dataset.synthetic import SyntheticTokens
+from input_pipeline.dataset.training_data import Part, TrainingData, open_training_data
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.shared_reads import following, publishing, read_once
 from input_pipeline.readers.text_files import find_text_files
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from tests.input_pipeline.texts import ESSAYS, SAMPLE, made_up, texts_in, write_texts
@@ -158,3 +162,47 @@ def test_several_hosts_are_told_to_prepare_first(tmp_path, open_data):
     assert open_data("ready", tokenizer=None, may_prepare=False).vocab_size == 500
     with pytest.raises(UserError, match="ready was prepared with another tokenizer"):
         open_data("ready")
+
+
+def test_many_short_steps_are_fetched_at_once_from_a_store():
+    together = threading.Barrier(32)
+
+    class Remote(SyntheticTokens):
+        def __getitem__(self, span):
+            together.wait(120)
+            return super().__getitem__(span)
+
+    data = TrainingData(None, 99, 9, 6, [Part("a", Remote(99, 9), 1, 1.0)], (), {}, is_remote=True)
+    plain = replace(data, parts=[Part("a", SyntheticTokens(99, 9), 1, 1.0)])
+    steps = range(1, 17)
+    np.testing.assert_array_equal(
+        list(data.read_ahead(0, steps, 2, 8)), [plain.rows(0, x, 2, 8) for x in steps]
+    )
+
+
+@pytest.mark.parametrize("validation", [None, "b.jsonl"])
+def test_other_hosts_get_the_first_hosts_look_ups_and_validation_rows(open_data, monkeypatch, validation):
+    def start():
+        data = open_data("a.jsonl", validation=validation)
+        return data, data.validation_rows(16, 40)
+
+    start()  # the text is now prepared, as it is for several hosts
+    log = {}
+    with publishing(log.__setitem__):
+        first, first_rows = start()
+    with monkeypatch.context() as patch, following(log.__getitem__):
+        for name in ("prepared.read_range", "prepared.sizes_in", "hash_table.read_range"):
+            patch.delattr(f"input_pipeline.dataset.{name}")
+        other, other_rows = start()
+    np.testing.assert_array_equal(other_rows, first_rows)
+    np.testing.assert_array_equal(other.rows(0, 3, 4, 16), first.rows(0, 3, 4, 16))
+
+
+def test_a_host_reads_for_itself_once_the_first_has_failed_or_has_other_data():
+    log = {}
+    with pytest.raises(ZeroDivisionError), publishing(log.__setitem__):
+        read_once("a", lambda: np.array(1))
+        read_once("b", lambda: 1 / 0)
+    for keys, expected in (("abc", [1, 2, 2]), ("xab", [2, 2, 2])):
+        with following(log.__getitem__):
+            assert [read_once(key, lambda: np.array(2)) for key in keys] == expected
