@@ -27,18 +27,18 @@ from partitioning.rules import DATA, STAGE, TENSOR
 # JAX reads either. Left alone it takes 75% of a GPU; the rest is needed only by CUDA and NCCL.
 MEMORY_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 GPU_MEMORY_SHARE = 0.92
-MEMORY_ERROR = 1.15  # a plan that the user set whole is tried, unless it is further over than the model errs
+MEMORY_ERROR = 1.15  # a plan whose fields the user all set is tried up to this far over the limit
 SUGGESTED = ("h100", "v5p", "ascend910")  # to those who have no accelerator
-# From steps on one H100. The loop's is a step with cuDNN, less what our kernels save when timed alone.
-HOPPER = Software(pace=1.2, unrolled_pace=1.4)
+# Measured on one H100. The first is from a step with cuDNN, less the time that our kernels save alone.
+HOPPER = Software(speedup=1.2, unrolled_speedup=1.4)
 ASCEND_RUNNER = Software(
-    splits_sequence=False,
+    sequence_parallel=False,
     gathers_once=True,
-    narrows_late=True,
+    casts_at_use=True,
     stores_float32=True,
     axis_order=(STAGE, DATA, TENSOR),
-    fills_pipeline=True,
-    muon_turns=MUON_TURNS,
+    needs_full_pipeline=True,
+    muon_gather_size=MUON_TURNS,
 )
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def peak_tokens_per_second(config: Config, devices: Sequence[Any]) -> float | No
     if hardware.name not in HARDWARE:
         return None
     program = program_of(config, hardware, Target.of(devices[0]))
-    step_seconds = program.work.step_flops / (hardware.peak_flops(program.number_bytes) * len(devices))
+    step_seconds = program.work.step_flops / (hardware.peak_flops(program.dtype_bytes) * len(devices))
     return program.work.batch_size * program.work.seq_len / step_seconds
 
 
@@ -118,12 +118,12 @@ def program_of(config: Config, hardware: Hardware, target: Target | None = None)
     if hardware.name in CHIPS and CHIPS[hardware.name].platform == "ascend":
         software = replace(ASCEND_RUNNER, attention="fused" if fused else "plain")
     specs, optimizer = weight_specs(config.model), config.optimizer
-    number_bytes = 4 if activation_dtype(dtype) == "float32" else 2
+    dtype_bytes = 4 if activation_dtype(dtype) == "float32" else 2
     is_frozen = config.tune.method == "prompt"
     muon_rounds = MUON_ROUNDS if optimizer.name == "muon" and not (is_frozen or optimizer.transform) else 0
     custom_bytes = state_bytes(optimizer.transform, specs) if optimizer.transform else None
     leaves = tuple(jax.tree.leaves(specs))
-    return Program(workload_of(config), leaves, number_bytes, software, muon_rounds, is_frozen, custom_bytes)
+    return Program(workload_of(config), leaves, dtype_bytes, software, muon_rounds, is_frozen, custom_bytes)
 
 
 def search_for(config: Config, hardware: Hardware, chips: int, target: Target | None = None) -> Search:
@@ -156,10 +156,10 @@ def _choose(config: Config, search: Search) -> Plan:
     problem = why_it_does_not_fit(config, search)
     if (
         len(search.fixed) == len(fields(Plan))
-        and search.leanest().memory_gib < search.hardware.memory_gib * MEMORY_ERROR
+        and search.least_memory().memory_gib < search.hardware.memory_gib * MEMORY_ERROR
     ):
         logger.warning("%s\nThat is within the estimate's error, so the plan is tried.", problem)
-        return search.leanest().plan
+        return search.least_memory().plan
     raise UserError(
         f"{problem}\nTry a smaller config (tiny and 350m run on one device), or see what a cluster would "
         "give with: plan --config=... --hardware=h100 --search"

@@ -85,7 +85,7 @@ def test_a_cpu_takes_microbatches_of_2048_tokens():
 def test_a_plan_that_was_set_whole_is_tried_if_it_is_only_just_over():
     plan = Plan(microbatches=8, recompute="full")
     config = load_config("350m", {f"parallel.{name}": value for name, value in vars(plan).items()})
-    needed = planning.search_for(config, hardware_named("h100"), 1).leanest().memory_gib
+    needed = planning.search_for(config, hardware_named("h100"), 1).least_memory().memory_gib
     assert plan_for(config, cards("NVIDIA H100", 1, needed / 1.1)) == plan
     with pytest.raises(UserError, match="do not fit"):
         plan_for(config, cards("NVIDIA H100", 1, needed / 1.2))
@@ -176,7 +176,7 @@ def test_plan_refuses_bad_flags(flags, cause):
 def test_plan_compiles_for_devices_that_are_not_here():
     flags = "--config=tiny", "--hardware=cpu", "--chips=4", "--config.parallel.pipeline=2"
     result = json.loads(succeeds("plan", *flags, "--compile", "--json").stdout)
-    assert result["compiled_memory_gib"] == pytest.approx(result["memory_gib"], rel=0.5)
+    assert result["compiled_memory_gib"] == pytest.approx(result["memory_gib"], rel=0.05)
     assert {"collective-permute", "all-reduce"} <= {
         collective["kind"] for collective in result["collectives"]
     }

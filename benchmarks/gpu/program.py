@@ -9,7 +9,7 @@ from pangu_jax.planning import hardware_named, program_of
 from partitioning.compiled import summary
 from partitioning.compiled.hlo import Module
 from partitioning.plan import Plan
-from partitioning.planner.program import FLOAT32, Program, is_sharded
+from partitioning.planner.program import FLOAT32, Program, uses_fsdp
 
 NARROW = 2  # bytes of a bfloat16
 SLACK = 1.01  # for the loss, the gradient norm and other scalars
@@ -27,7 +27,7 @@ class Need(NamedTuple):
 def faults(config: Config, plan: Plan, module: Module) -> list[str]:
     program = program_of(config, hardware_named("h100"))
     found = [*attention_faults(module), *matmul_faults(module), *storage_faults(program, plan, module)]
-    if plan.pipeline > 1 and plan.tensor > 1 and is_sharded(plan):
+    if plan.pipeline > 1 and plan.tensor > 1 and uses_fsdp(plan):
         found += collective_faults(needs(program, plan), summary.collectives(module))
     return found
 
@@ -55,7 +55,7 @@ def storage_faults(program: Program, plan: Plan, module: Module) -> Iterator[str
     work, tokens = program.work, program.microbatch_tokens(plan)
     vocabulary = math.ceil(work.vocab_size / plan.tensor)
     a_block = min(tokens, program.software.logit_rows or tokens) * vocabulary
-    scores = tokens * program.scores_a_token(plan)
+    scores = tokens * program.scores_per_token(plan)
     for array in summary.stored_arrays(module):
         size = math.prod(array.shape)
         if array.shape.count(work.seq_len) > 1 and size == scores:
@@ -68,7 +68,7 @@ def storage_faults(program: Program, plan: Plan, module: Module) -> Iterator[str
 
 def needs(program: Program, plan: Plan) -> list[Need]:
     """Of a plan with a pipeline, tensor parallelism and a sharded optimizer."""
-    whole, owned = program.weights(plan), program.owned_weights(plan)
+    whole, owned = program.weights(plan), program.sharded_weights(plan)
     layers, tokens = program.work.num_layers // plan.pipeline, program.microbatch_tokens(plan)
     stream, vectors = NARROW * tokens * program.work.hidden_size, layers * (whole.layer - whole.matrices)
     found = [

@@ -11,12 +11,12 @@ from partitioning.planner.search import Estimate
 
 # What each trainer did, from its options at the time. Nothing here is fitted.
 MEGATRON_2021 = Software(
-    attention="plain", splits_sequence=False, lean=False, overlap="none", gradient_bytes=2
+    attention="plain", sequence_parallel=False, minimal_remat=False, overlap="none", gradient_bytes=2
 )
 MEGATRON_2022 = replace(MEGATRON_2021, fuses_accumulation=True, overlap="backward")
-MEGATRON_2022_SPLIT = replace(MEGATRON_2022, splits_sequence=True)
-MEGATRON_CORE = Software(lean=False, fuses_accumulation=True, overlap="all", gathers_once=True)
-LLM_FOUNDRY = Software(lean=False, overlap="all", gradient_bytes=2)
+MEGATRON_2022_SPLIT = replace(MEGATRON_2022, sequence_parallel=True)
+MEGATRON_CORE = Software(minimal_remat=False, fuses_accumulation=True, overlap="all", gathers_once=True)
+LLM_FOUNDRY = Software(minimal_remat=False, overlap="all", gradient_bytes=2)
 
 
 @dataclass(frozen=True)

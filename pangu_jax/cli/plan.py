@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
     search = _search(args, config)
     if not search.estimates:
         raise UserError(why_none_is_valid(search))
-    chosen = search.ranked[0] if search.ranked else search.leanest()
+    chosen = search.ranked[0] if search.ranked else search.least_memory()
     if not chosen.fits:
         logger.warning("%s", why_it_does_not_fit(config, search))
     compiled, replayed = _compile(config, chosen) if args.compile else (None, None)

@@ -65,7 +65,7 @@ def from_checkpoint(
 
 def _names(trainer: Trainer, array: StateArray) -> list[str]:
     """Such as `weights.NAME` and `loss_scale.scale`, or `optimizer.0.mu.NAME` for a user's own optimizer."""
-    steps = [jax.tree_util.keystr([step], simple=True) for step in array.role]
+    steps = [jax.tree_util.keystr((step,), simple=True) for step in array.role]
     if steps[0] == "optimizer":
         steps = steps[1:] if trainer.config.optimizer.transform else [BUILT_IN_NAMES[steps[-1]]]
     weights = stored_names(array.weight, array.spec.shape[0]) if array.spec else None

@@ -7,14 +7,14 @@ from partitioning.planner import muon
 from partitioning.planner.program import FLOAT32, Program
 from partitioning.planner.ticks import ticks_of
 
-SCORE_BYTES = {"fused": 0, "blocked": 4, "plain": 14}  # for each attention score, while a layer goes back
+SCORE_BYTES = {"fused": 0, "blocked": 4, "plain": 14}  # for each attention score, in the backward pass
 
 
 class Memory(NamedTuple):
     state: float  # weights and the optimizer's state
-    copies: float  # of the weights, narrowed and gathered for use
+    copies: float  # of the weights, cast and gathered for use
     gradients: float
-    activations: float  # that wait for the backward pass
+    activations: float  # saved for the backward pass
     scratch: float  # of the one layer, loss or update under way
 
     @property
@@ -23,11 +23,11 @@ class Memory(NamedTuple):
 
 
 def memory_of(program: Program, plan: Plan) -> Memory:
-    waiting = ticks_of(plan).slots * program.work.num_layers // (plan.pipeline * plan.interleave)
-    activations = waiting * program.microbatch_tokens(plan) * stored_bytes(program, plan)
-    if program.gathered_bytes(plan) > program.number_bytes and plan.recompute == "none":
-        # Weights that are narrowed at each use are saved for the backward pass like any activation.
-        activations += waiting * program.number_bytes * program.weights(plan).layer
+    in_flight = ticks_of(plan).slots * program.work.num_layers // (plan.pipeline * plan.interleave)
+    activations = in_flight * program.microbatch_tokens(plan) * stored_bytes(program, plan)
+    if program.gathered_bytes(plan) > program.dtype_bytes and plan.recompute == "none":
+        # Weights that are cast at each use are saved for the backward pass like any activation.
+        activations += in_flight * program.dtype_bytes * program.weights(plan).layer
     scratch = max(_layer_scratch(program, plan), _loss_scratch(program, plan))
     state, copies, gradients = weight_bytes(program, plan)
     if program.muon_rounds:  # it reuses what the passes have freed
@@ -37,51 +37,51 @@ def memory_of(program: Program, plan: Plan) -> Memory:
 
 def weight_bytes(program: Program, plan: Plan) -> tuple[float, float, float]:
     """State, copies and gradients, which do not depend on the microbatches."""
-    whole, owned = program.weights(plan), program.owned_weights(plan)
+    whole, shard = program.weights(plan), program.sharded_weights(plan)
     layers = program.work.num_layers // plan.pipeline
-    in_use = owned if program.gathers_layer_by_layer(plan) else whole
-    copies = (whole != owned) * FLOAT32 * whole.shared
-    if program.gathered_bytes(plan) != FLOAT32 or in_use != owned:
+    in_use = shard if program.gathers_layer_by_layer(plan) else whole
+    copies = (whole != shard) * FLOAT32 * whole.shared
+    if program.gathered_bytes(plan) != FLOAT32 or in_use != shard:
         copies += program.gathered_bytes(plan) * layers * in_use.layer
-    weights = layers * owned.layer + owned.shared
+    weights = layers * shard.layer + shard.shared
     if program.is_frozen:
         return FLOAT32 * weights, copies, 0
     gradients = program.software.gradient_bytes * (layers * in_use.layer + whole.shared)
-    return FLOAT32 * weights + layers * owned.layer_state + owned.shared_state, copies, gradients
+    return FLOAT32 * weights + layers * shard.layer_state + shard.shared_state, copies, gradients
 
 
 def stored_bytes(program: Program, plan: Plan) -> float:
     """What one layer keeps of one token for its backward pass."""
     work, software = program.work, program.software
-    stream = program.stream_width(plan)
+    residual = program.residual_width(plan)
     if plan.recompute == "full":
-        return program.number_bytes * stream
+        return program.dtype_bytes * residual
     heads, ffn = work.hidden_size / plan.tensor, work.ffn_size / plan.tensor
-    numbers = 2 * stream + 4 * heads + ffn  # the input and the products: Q, K, V, attention, its output, FFN
-    if not software.lean or (software.stores_float32 and plan.recompute == "none"):
-        numbers += 5 * stream + ffn  # float32 inputs of the norms, their outputs, masks, and GELU's output
+    numbers = 2 * residual + 4 * heads + ffn  # the input, Q, K, V, attention, its projection, the FFN's up
+    if not software.minimal_remat or (software.stores_float32 and plan.recompute == "none"):
+        numbers += 5 * residual + ffn  # float32 inputs of the norms, their outputs, masks, and GELU's output
     elif plan.recompute == "none":
         numbers += 2 * work.hidden_size + ffn  # the matmuls' inputs, two of them gathered whole
         numbers += (software.attention == "fused" and software.stores_mask) * work.seq_len
         if not program.is_unrolled(plan):  # in a loop, each layer has the Query layer's too, and a copy
-            numbers += work.hidden_size + stream + heads
+            numbers += work.hidden_size + residual + heads
     if software.attention == "plain" and plan.recompute == "none":
-        numbers += 3 * program.scores_a_token(plan)  # float32 softmax, and its narrow copy
-    return program.number_bytes * numbers
+        numbers += 3 * program.scores_per_token(plan)  # float32 softmax, and its 16-bit copy
+    return program.dtype_bytes * numbers
 
 
 def _layer_scratch(program: Program, plan: Plan) -> float:
     """Of the backward pass. The counts of buffers are read from programs compiled for H100."""
-    work, narrow = program.work, program.number_bytes
-    matrices = (narrow + FLOAT32) * program.weights(plan).layer  # cut from the stack, and their gradients
-    if program.is_unrolled(plan):
-        matrices = 0
+    work, dtype_bytes = program.work, program.dtype_bytes
+    # In a loop, a layer's matrices are copied out of the stack, and so are their gradients.
+    matrices = 0 if program.is_unrolled(plan) else (dtype_bytes + FLOAT32) * program.weights(plan).layer
     numbers = 10 * work.hidden_size + 3 * work.ffn_size / plan.tensor + work.seq_len
-    scores = SCORE_BYTES[program.software.attention] * program.scores_a_token(plan)
-    return matrices + program.microbatch_tokens(plan) * (narrow * numbers + scores)
+    scores = SCORE_BYTES[program.software.attention] * program.scores_per_token(plan)
+    return matrices + program.microbatch_tokens(plan) * (dtype_bytes * numbers + scores)
 
 
 def _loss_scratch(program: Program, plan: Plan) -> float:
-    tokens, table, narrow = program.microbatch_tokens(plan), program.weights(plan).table, program.number_bytes
-    logits = min(tokens, program.software.logit_rows or tokens) * table / program.work.hidden_size
-    return (FLOAT32 + narrow) * (table + logits) + 3 * narrow * tokens * program.work.hidden_size
+    tokens, table = program.microbatch_tokens(plan), program.weights(plan).table
+    hidden, dtype_bytes = program.work.hidden_size, program.dtype_bytes
+    logits = min(tokens, program.software.logit_rows or tokens) * table / hidden
+    return (FLOAT32 + dtype_bytes) * (table + logits) + 3 * dtype_bytes * tokens * hidden

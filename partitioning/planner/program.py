@@ -1,4 +1,4 @@
-"""What runs on the chips: a model's sizes and weights, and the ways of the software that trains it."""
+"""What runs on the chips: a model's sizes and weights, and how the software that trains it behaves."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -17,29 +17,29 @@ class Software:
 
     # Fused: scores never reach memory. Blocked: they do, but are not stored. Plain: they are stored.
     attention: Literal["fused", "blocked", "plain"] = "fused"
-    splits_sequence: bool = True  # between blocks, over the tensor axis
-    lean: bool = True  # `selective` stores only products, and `full` skips a layer's last matmul
+    sequence_parallel: bool = True  # between blocks, over the tensor axis
+    minimal_remat: bool = True  # `selective` saves only matmul outputs, and `full` skips the last matmul
     fuses_accumulation: bool = False  # a matmul adds its weight gradient straight into the sum
     most_unrolled_layers: int = 0  # unrolled, it fuses accumulation and copies nothing into stacks
     stores_mask: bool = True  # of the documents, for fused attention
-    pace: float = 1.0  # of its passes, against the runs that the hardware's efficiencies are fitted to
-    unrolled_pace: float = 1.0
+    speedup: float = 1.0  # of its passes, over the runs that the hardware's efficiencies are fitted to
+    unrolled_speedup: float = 1.0
     overlap: Literal["none", "backward", "all"] = "backward"  # which collectives run beside matmuls
-    gathers_once: bool = False  # sharded weights are gathered once a step, even with no pipeline
-    narrows_late: bool = False  # weights are narrowed at each use, unless they are gathered first
-    stores_float32: bool = False  # the inputs of norms, where nothing is recomputed
+    gathers_once: bool = False  # sharded weights are gathered once a step (ZeRO-1), even with no pipeline
+    casts_at_use: bool = False  # weights are cast to 16 bits at each use, unless they are gathered first
+    stores_float32: bool = False  # the inputs of norms, without remat
     gradient_bytes: int = FLOAT32
     logit_rows: int | None = None  # tokens whose logits exist at one time; unset: a microbatch's
     axis_order: tuple[str, ...] = MESH_AXES  # the last lies on neighbouring chips
-    fills_pipeline: bool = False  # it needs a microbatch for each stage
-    muon_turns: int | None = None  # matrices that sharded replicas gather together; unset: they trade pieces
+    needs_full_pipeline: bool = False  # a microbatch for each stage
+    muon_gather_size: int | None = None  # matrices that FSDP gathers at once; unset: it uses an all-to-all
 
 
-def is_sharded(plan: Plan) -> bool:
+def uses_fsdp(plan: Plan) -> bool:
     return plan.optimizer_shard and plan.data > 1
 
 
-class Weights(NamedTuple):
+class WeightCounts(NamedTuple):
     """How many of each kind of weight a chip has."""
 
     layer: int  # in one layer
@@ -55,12 +55,12 @@ class Weights(NamedTuple):
 class Program:
     work: Workload
     specs: tuple[WeightSpec, ...]
-    number_bytes: int = 2  # of activations, and of matrices in use
+    dtype_bytes: int = 2  # of activations, and of the matrices' working copies
     software: Software = Software()
     muon_rounds: int = 0  # of Newton-Schulz on each matrix of a layer; 0 under AdamW
     is_frozen: bool = False  # prompt tuning: the weights have no gradients and no moments
     custom_state_bytes: tuple[int, ...] | None = None  # of a user's own optimizer; see `state_bytes`
-    _weights: dict[tuple[int, int], Weights] = field(default_factory=dict, init=False, repr=False)
+    _weights: dict[tuple[int, int], WeightCounts] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def weight_count(self) -> int:
@@ -83,16 +83,16 @@ class Program:
         by_muon = (self.muon_rounds and spec.stacked and spec.is_matrix for spec in self.specs)
         return self.custom_state_bytes or tuple(FLOAT32 * (1 if one else 2) for one in by_muon)
 
-    def weights(self, plan: Plan) -> Weights:
-        """Those that a chip works with, once optimizer sharding is undone."""
+    def weights(self, plan: Plan) -> WeightCounts:
+        """Those that a chip works with, after FSDP's all-gather."""
         return self._count(plan.tensor, shards=1)
 
-    def owned_weights(self, plan: Plan) -> Weights:
+    def sharded_weights(self, plan: Plan) -> WeightCounts:
         """Those that a chip keeps and updates."""
         return self._count(plan.tensor, shards=plan.data if plan.optimizer_shard else 1)
 
     def gathered_bytes(self, plan: Plan) -> int:
-        return FLOAT32 if self.software.narrows_late and not is_sharded(plan) else self.number_bytes
+        return FLOAT32 if self.software.casts_at_use and not uses_fsdp(plan) else self.dtype_bytes
 
     def gathers_layer_by_layer(self, plan: Plan) -> bool:
         return plan.gathers_layer_by_layer and not self.software.gathers_once
@@ -103,14 +103,14 @@ class Program:
     def microbatch_tokens(self, plan: Plan) -> int:
         return self.work.batch_size // (plan.data * plan.microbatches) * self.work.seq_len
 
-    def stream_width(self, plan: Plan) -> float:
+    def residual_width(self, plan: Plan) -> float:
         """Numbers of the residual stream that a chip holds for each token."""
-        return self.work.hidden_size / (plan.tensor if self.software.splits_sequence else 1)
+        return self.work.hidden_size / (plan.tensor if self.software.sequence_parallel else 1)
 
-    def scores_a_token(self, plan: Plan) -> float:
+    def scores_per_token(self, plan: Plan) -> float:
         return self.work.seq_len * self.work.num_heads / plan.tensor
 
-    def _count(self, tensor: int, shards: int) -> Weights:
+    def _count(self, tensor: int, shards: int) -> WeightCounts:
         if (tensor, shards) not in self._weights:
             plan = Plan(data=shards, tensor=tensor, optimizer_shard=True)
             layer = [spec.shard_shape(plan)[1:] for spec in self.specs if spec.stacked]
@@ -119,7 +119,7 @@ class Program:
                 (spec.stacked, size * math.prod(spec.shard_shape(plan)[spec.stacked :]))
                 for spec, size in zip(self.specs, self.state_bytes, strict=True)
             ]
-            self._weights[tensor, shards] = Weights(
+            self._weights[tensor, shards] = WeightCounts(
                 layer=sum(map(math.prod, layer)),
                 matrices=sum(math.prod(shape) for shape in layer if len(shape) == 2),
                 widths=sum(sum(shape) for shape in layer if len(shape) == 2),

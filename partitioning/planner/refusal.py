@@ -23,11 +23,11 @@ def why_none_is_valid(search: Search) -> str:
 
 def why_none_fits(search: Search, other_hardware: Sequence[Search]) -> str:
     """`other_hardware` are the same model's searches on the chips that are worth suggesting."""
-    leanest, hardware = search.leanest(), search.hardware
+    best, hardware = search.least_memory(), search.hardware
     lines = [
         f"{search.program.weight_count:,} weights do not fit on {search.chips:,} × {hardware.name}"
         f"{' with ' + _settings(search) if search.fixed else ''}: the leanest plan needs about "
-        f"{leanest.memory_gib:,.1f} GiB a chip, and a chip has {hardware.memory_gib:,.1f}."
+        f"{best.memory_gib:,.1f} GiB a chip, and a chip has {hardware.memory_gib:,.1f}."
     ]
     if search.fixed and replace(search, fixed={}).ranked:
         return " ".join([*lines, *_ways_out(search)])
@@ -52,7 +52,7 @@ def _problem(search: Search, plan: Plan) -> str:
     if "data" not in search.fixed and search.chips % others == 0:
         plan = replace(plan, data=search.chips // others)
     for problem in plan.problems(search.program.work, search.chips):
-        # Only blame what the user set. Its own list of values overlooks the other fields.
+        # Name only a field that the user set. The values that `problem` offers ignore the other fields.
         if any(f"parallel.{name}=" in problem for name in search.fixed) and "×" not in problem:
             return problem.partition("; choose")[0]
     batch_size = search.program.work.batch_size

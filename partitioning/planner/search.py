@@ -51,7 +51,7 @@ class Estimate:
         return self.mfu_at(self.time.total)
 
     def mfu_at(self, step_seconds: float) -> float:
-        peak = self.hardware.peak_flops(self.program.number_bytes) * self.plan.chips
+        peak = self.hardware.peak_flops(self.program.dtype_bytes) * self.plan.chips
         return self.program.work.step_flops / (peak * step_seconds)
 
 
@@ -73,11 +73,11 @@ class Search:
     program: Program
     hardware: Hardware
     chips: int
-    fixed: Mapping[str, Any] = field(default_factory=dict)  # fields of the plan that are not ours to choose
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # the fields of the plan that the user set
     preference: Callable[[Estimate], Any] = fastest
 
     def plans(self) -> Iterator[Plan]:
-        work, fills_pipeline = self.program.work, self.program.software.fills_pipeline
+        work, needs_full_pipeline = self.program.work, self.program.software.needs_full_pipeline
         for mesh in filter(self._is_valid, self._meshes()):
             for microbatches, interleave, recompute in product(
                 self._options("microbatches", divisors(work.batch_size // mesh.data)),
@@ -85,7 +85,7 @@ class Search:
                 self._options("recompute", list(get_args(Recompute))),
             ):
                 plan = replace(mesh, microbatches=microbatches, interleave=interleave, recompute=recompute)
-                if not (fills_pipeline and microbatches < plan.pipeline) and self._is_valid(plan):
+                if not (needs_full_pipeline and microbatches < plan.pipeline) and self._is_valid(plan):
                     yield plan
 
     @cached_property
@@ -97,7 +97,7 @@ class Search:
         """The plans that fit, best first."""
         return sorted((estimate for estimate in self.estimates if estimate.fits), key=self.preference)
 
-    def leanest(self) -> Estimate:
+    def least_memory(self) -> Estimate:
         return min(self.estimates, key=lambda estimate: estimate.memory.total)
 
     def without(self, name: str) -> "Search":

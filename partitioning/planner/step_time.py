@@ -13,7 +13,7 @@ from partitioning.rules import DATA, STAGE, TENSOR
 LAYER_START_SECONDS = 100e-6  # of a forward pass: some twenty kernels
 FUSED_ATTENTION_COST = 0.75  # it skips the masked half, and runs the rest at two thirds of a matmul's rate
 # How often a forward pass reads or writes each number, outside the matmuls that have weights.
-STREAM_PASSES = 10  # two norms, and two sums with bias and dropout
+RESIDUAL_PASSES = 10  # two norms, and two sums with bias and dropout
 FFN_PASSES = 2
 SCORE_PASSES = 6.5  # product, softmax, dropout with its mask, product
 BACKWARD_PASSES = 1.5  # for each of those: it reads a value and a gradient, and writes a gradient
@@ -23,15 +23,15 @@ MATRICES = 6  # in a layer; each is gathered or reduced as a message of its own
 
 
 class StepTime(NamedTuple):
-    """Seconds of the average chip. Of a collective, only the part that no matmul hides is counted."""
+    """Seconds of the average chip. A collective counts only where it does not overlap with a matmul."""
 
     compute: float
-    recomputation: float
+    recomputation: float  # remat
     accumulation: float  # adding each microbatch's weight gradients to their sums
     tensor: float
     pipeline: float  # sends
     data: float
-    idle: float
+    idle: float  # the pipeline bubble
     update: float
 
     @property
@@ -53,14 +53,14 @@ class Costs:
     def __init__(self, program: Program, plan: Plan, hardware: Hardware) -> None:
         self.program, self.plan, self.work, self.software = program, plan, program.work, program.software
         self.links, self.weights = links_of(program, plan, hardware), program.weights(plan)
-        pace = self.software.unrolled_pace if program.is_unrolled(plan) else self.software.pace
-        self.flop_rate = hardware.peak_flops(program.number_bytes) * hardware.matmul_efficiency * pace
+        speedup = self.software.unrolled_speedup if program.is_unrolled(plan) else self.software.speedup
+        self.flop_rate = hardware.peak_flops(program.dtype_bytes) * hardware.matmul_efficiency * speedup
         self.byte_rate = hardware.memory_bandwidth * 1e9 * hardware.memory_efficiency
-        self.number_rate = self.byte_rate / program.number_bytes * pace
+        self.number_rate = self.byte_rate / program.dtype_bytes * speedup
         self.layer_by_layer = program.gathers_layer_by_layer(plan)
         self.tokens = program.microbatch_tokens(plan)
-        self.stream_bytes = self.tokens * self.work.hidden_size * program.number_bytes
-        self.exchange = self.links[TENSOR].gather(self.stream_bytes)  # a layer makes four each way
+        self.residual_bytes = self.tokens * self.work.hidden_size * program.dtype_bytes
+        self.tensor_collective = self.links[TENSOR].gather(self.residual_bytes)  # four in a layer's pass
         self.forward, self.backward = self._layer()
         self.head = self._head()
 
@@ -71,18 +71,18 @@ class Costs:
 
     def send_seconds(self) -> float:
         """Every tick ends with activations going one way and their gradients the other."""
-        seconds = self.links[STAGE].send(2 * self.stream_bytes / self.plan.tensor)
+        seconds = self.links[STAGE].send(2 * self.residual_bytes / self.plan.tensor)
         return max(0.0, seconds - self.chunk_seconds()[0]) if self.software.overlap == "all" else seconds
 
     def step(self) -> StepTime:
         plan, ticks = self.plan, ticks_of(self.plan)
         layers, share = self.work.num_layers, plan.microbatches / plan.pipeline
         passes = zip(self.forward, self.backward, self.head, strict=True)
-        busy = Pass(*(share * (layers * (there + back) + head) for there, back, head in passes))
-        stage_layers, owned = layers // plan.pipeline, self.program.owned_weights(plan)
+        busy = Pass(*(share * (layers * (forward + backward) + head) for forward, backward, head in passes))
+        stage_layers, shard = layers // plan.pipeline, self.program.sharded_weights(plan)
         # Every stage has the shared weights, so their gradients are summed along the pipeline.
-        shared_sum = 2 * self.links[STAGE].gather(FLOAT32 * owned.shared)
-        update = UPDATE_BYTES * (stage_layers * owned.layer + owned.shared) / self.byte_rate
+        shared_sum = 2 * self.links[STAGE].gather(FLOAT32 * shard.shared)
+        update = UPDATE_BYTES * (stage_layers * shard.layer + shard.shared) / self.byte_rate
         if self.program.muon_rounds:
             update += muon.seconds(self.program, plan, self.links, self.flop_rate)
         return StepTime(
@@ -101,57 +101,58 @@ class Costs:
         matmul_flops = (work.layer_flops - program.attention_flops) * self.tokens / plan.tensor
         matmul_numbers = self.weights.layer + self.tokens * self.weights.widths
         matmuls = matmul_flops / self.flop_rate + matmul_numbers / self.number_rate
-        numbers = STREAM_PASSES * program.stream_width(plan) + FFN_PASSES * work.ffn_size / plan.tensor
-        small = self.tokens * numbers / self.number_rate + LAYER_START_SECONDS
-        attention, attention_back = self._attention()
-        forward, backward = (
-            matmuls + small + attention,
-            2 * matmuls + BACKWARD_PASSES * small + attention_back,
-        )
+        numbers = RESIDUAL_PASSES * program.residual_width(plan) + FFN_PASSES * work.ffn_size / plan.tensor
+        elementwise = self.tokens * numbers / self.number_rate + LAYER_START_SECONDS
+        attention, attention_backward = self._attention()
+        forward = matmuls + elementwise + attention
+        backward = 2 * matmuls + BACKWARD_PASSES * elementwise + attention_backward
 
-        if plan.recompute == "full":
+        remat, remat_collectives = 0.0, 0
+        if plan.recompute == "full" and software.minimal_remat:
             last_matmul = matmuls * work.ffn_size * work.hidden_size / plan.tensor / self.weights.layer
-            before_it = 3 if software.splits_sequence else 2  # exchanges; a split sequence adds a gather
-            again, exchanges_again = (forward - last_matmul, before_it) if software.lean else (forward, 4)
+            remat, remat_collectives = forward - last_matmul, 3 if software.sequence_parallel else 2
+        elif plan.recompute == "full":
+            remat, remat_collectives = forward, 4
         elif plan.recompute == "selective":
-            again = (software.lean and small) + (software.attention == "plain" and attention)
-            exchanges_again = 2 if software.splits_sequence else 0
-        else:
-            again, exchanges_again = 0.0, 0
+            remat = (software.minimal_remat and elementwise) + (software.attention == "plain" and attention)
+            remat_collectives = 2 if software.sequence_parallel else 0
 
         # A weight gradient is written, read, and added to a sum that is read and written.
-        sums = (program.owned_weights(plan) if self.layer_by_layer else self.weights).layer
-        added = program.number_bytes * self.weights.layer + 2 * software.gradient_bytes * sums
+        sums = (program.sharded_weights(plan) if self.layer_by_layer else self.weights).layer
+        added = program.dtype_bytes * self.weights.layer + 2 * software.gradient_bytes * sums
         accumulation = 0.0 if software.fuses_accumulation else added / self.byte_rate
         if program.is_unrolled(plan):
             accumulation = software.gradient_bytes * sums / self.byte_rate  # the matmul reads the sum
 
         gather = scatter = 0.0
         if self.layer_by_layer:
-            gather = self.links[DATA].gather(program.number_bytes * self.weights.layer, MATRICES)
+            gather = self.links[DATA].gather(program.dtype_bytes * self.weights.layer, MATRICES)
             scatter = self.links[DATA].gather(software.gradient_bytes * self.weights.layer, MATRICES)
-        # Going back, the reductions of input gradients can run beside the products of weight gradients, and
-        # the weights of one half of a layer can travel while the other half works.
-        tensor_there, tensor_back = 4 * self.exchange, (4 + exchanges_again) * self.exchange
-        data_there, data_back = gather, gather + scatter
+        # In the backward pass, the reductions of input gradients overlap with the weight-gradient matmuls,
+        # and the weights of one half of a layer are gathered while the other half computes.
+        tensor_forward = 4 * self.tensor_collective
+        tensor_backward = (4 + remat_collectives) * self.tensor_collective
+        data_forward, data_backward = gather, gather + scatter
         if software.overlap == "backward":
-            tensor_back -= min((2 if software.splits_sequence else 4) * self.exchange, matmuls)
-            data_back -= min(data_back, backward + again) / 2
+            tensor_backward -= min((2 if software.sequence_parallel else 4) * self.tensor_collective, matmuls)
+            data_backward -= min(data_backward, backward + remat) / 2
         elif software.overlap == "all":
-            tensor_there, tensor_back = max(0, tensor_there - matmuls), max(0, tensor_back - 2 * matmuls)
-            data_there, data_back = max(0, data_there - forward), max(0, data_back - backward - again)
+            tensor_forward -= min(tensor_forward, matmuls)
+            tensor_backward -= min(tensor_backward, 2 * matmuls)
+            data_forward -= min(data_forward, forward)
+            data_backward -= min(data_backward, backward + remat)
         return (
-            Pass(forward, tensor=tensor_there, data=data_there),
-            Pass(backward, again, accumulation, tensor_back, data_back),
+            Pass(forward, tensor=tensor_forward, data=data_forward),
+            Pass(backward, remat, accumulation, tensor_backward, data_backward),
         )
 
     def _attention(self) -> tuple[float, float]:
         """Forward, and backward."""
         products = self.program.attention_flops * self.tokens / self.plan.tensor / self.flop_rate
-        traffic = SCORE_PASSES * self.tokens * self.program.scores_a_token(self.plan) / self.number_rate
+        traffic = SCORE_PASSES * self.tokens * self.program.scores_per_token(self.plan) / self.number_rate
         if self.software.attention == "plain":
             return products + traffic, 2 * products + BACKWARD_PASSES * traffic
-        # Both make the scores again going back. Blocks are in float32, but the masked half is skipped.
+        # Both recompute the scores for the backward pass. Blocks are in float32, but skip the masked half.
         forward = (
             products / 2 + traffic
             if self.software.attention == "blocked"
@@ -167,7 +168,7 @@ class Costs:
         return Pass(
             arithmetic + LOGIT_BYTES * logits / self.byte_rate + LAYER_START_SECONDS,
             accumulation=table / self.byte_rate,
-            tensor=2 * self.exchange,
+            tensor=2 * self.tensor_collective,
         )
 
     def _data_once_a_step(self) -> float:

@@ -1,4 +1,4 @@
-"""The schedule table, boiled down to what the cost of a step depends on."""
+"""The schedule table, reduced to what the cost of a step depends on."""
 
 from collections import Counter
 from functools import cache

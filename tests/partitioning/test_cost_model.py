@@ -21,7 +21,7 @@ from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
 from partitioning.planner.hardware import HARDWARE
 from partitioning.planner.links import links_of
-from partitioning.planner.search import Estimate
+from partitioning.planner.search import MEMORY_MARGIN, Estimate
 from partitioning.planner.ticks import ticks_of
 from partitioning.schedule import schedule_for, tick_costs, useful_share
 from tests.models import packed_rows, small_config, trainer_for
@@ -45,7 +45,9 @@ def test_with_free_memory_and_links_mfu_is_the_schedules_useful_share():
     ideal = dict.fromkeys(("memory_bandwidth", "server_bandwidth", "rack_bandwidth"), 1e15)
     hardware = replace(HARDWARE["ascend910"], tflops=1e-3, matmul_efficiency=1, **ideal)
     program = program_of(load_config("200b"), hardware)
-    program = replace(program, software=replace(program.software, lean=False))  # `full` repeats every product
+    program = replace(
+        program, software=replace(program.software, minimal_remat=False)
+    )  # `full` repeats every product
     for interleave, recompute in ((1, "full"), (4, "none")):
         plan = Plan(
             data=16, tensor=8, pipeline=16, microbatches=32, interleave=interleave, recompute=recompute
@@ -147,10 +149,11 @@ def test_memory_is_what_the_executor_holds_and_carries_from_tick_to_tick(plan):
 
 @pytest.mark.slow
 @pytest.mark.skipif(find_spec("jax_plugins") is None, reason="needs the cuda extra, though no GPU")
-def test_memory_is_near_the_h100_compilers():
-    case = next(case for case in CASES if case.model == "200b")
+@pytest.mark.parametrize("case", [CASES[2], CASES[9]], ids=lambda case: case.model)
+def test_memory_is_within_the_planners_margin_of_the_h100_compilers(case):
     compiled = compile_step(case.config, case.estimate.plan, case.chip)
-    assert case.estimate.memory_gib == pytest.approx(compiled.memory_gib, rel=0.15)
+    # Above the margin, a plan that is said to fit could run out of memory. Far below, one is passed over.
+    assert 0.9 < compiled.memory_gib / case.estimate.memory_gib < MEMORY_MARGIN
 
 
 @pytest.mark.parametrize(
