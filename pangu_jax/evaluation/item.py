@@ -41,10 +41,11 @@ class Item:
 
     def shares_passage(self, other: "Item") -> bool:
         """Also true of two cuts of one story, which cloze data sets are full of."""
-        return not self.marks.isdisjoint(other.marks)
+        return not self.overlap_keys.isdisjoint(other.overlap_keys)
 
     @cached_property
-    def marks(self) -> frozenset[str]:
+    def overlap_keys(self) -> frozenset[str]:
+        """The passage and its long sentences, for decontamination."""
         sentences = re.split(r"[。！？!?\n]", self.passage)
         return frozenset([self.passage, *(text for text in sentences if len(text) >= OVERLAP_LENGTH)])
 

@@ -13,6 +13,7 @@ from etils import epath
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path, exists
+from input_pipeline.io.output import write_whole
 from input_pipeline.io.storage import make_folder
 from input_pipeline.readers.decoding import PathLike
 from input_pipeline.readers.documents import read_records
@@ -22,7 +23,7 @@ from pangu_jax.evaluation.run import Options, Result, evaluate, outcomes_from, s
 from pangu_jax.evaluation.splits import Split
 from pangu_jax.evaluation.task import Task
 from pangu_jax.evaluation.wordings import with_templates
-from pangu_jax.storage.manifest import read_manifest, write_manifest, write_whole
+from pangu_jax.storage.manifest import read_manifest, write_manifest
 
 if TYPE_CHECKING:
     from pangu_jax.inference.api import LanguageModel
@@ -55,9 +56,7 @@ class EvaluationFolder:
 
     def result_of(self, task: Task, split: Split) -> Result:
         """From the stored samples, which are first made if they are missing or out of date."""
-        asked = [
-            (each.template, each.method, each.keep) for each in with_templates(task, self._options.prompts)
-        ]
+        asked = [(x.template, x.method, x.keep) for x in with_templates(task, self._options.prompts)]
         declared = asked, task.shots, [name for name, _ in task.metrics]
         digest = _digest([declared, *split.items, None, *split.examples])
         samples_file, stored = self._samples_file(task), self._tasks.get(task.name)

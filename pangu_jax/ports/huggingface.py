@@ -135,7 +135,7 @@ def _tokenizer_config_of(model: StoredModel) -> dict[str, Any]:
 
 
 def _check_function(config: Mapping[str, Any], folder: epath.Path) -> None:
-    """The tensors alone do not fix what a model computes."""
+    """Refuses settings under which the same weights would compute another function."""
     activation = config.get("activation_function", TANH_GELUS[0])
     if activation == "gelu":
         logger.warning("%s asks for the exact GELU; it will run with PanGu-α's own, the tanh form", folder)

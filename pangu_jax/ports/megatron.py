@@ -85,9 +85,9 @@ def read_megatron(source: epath.Path, num_heads: int | None, tokenizer: Tokenize
     beside = [place / SETTINGS for place in files[0].parents[:3]]
     settings = next((read_settings(path) for path in beside if path.exists()), {})
     flags = getattr(contents[0].get("args"), "__dict__", {})
-    due = settings.get("tensor") or flags.get("model_parallel_size") or len(files)
-    if due != len(files):
-        raise UserError(f"{source} was saved by {due} ranks, but has files for {len(files)} (mp_rank_XX)")
+    count = settings.get("tensor") or flags.get("model_parallel_size") or len(files)
+    if count != len(files):
+        raise UserError(f"{source} was saved by {count} ranks, but has files for {len(files)} (mp_rank_XX)")
     for rank, file in zip(ranks, files, strict=True):
         require_shapes(rank, {name: x.shape for name, x in ranks[0].items()}, file)
     axes = _split_axes(NAMING.count_layers(ranks[0]))
@@ -121,20 +121,20 @@ def _split_axes(num_layers: int) -> dict[str, int]:
 
 
 def _write_ranks(tensors: Mapping[str, LazyTensor], axes: Mapping[str, int], folders: Sequence[Path]) -> None:
-    """`torch.save` wants all of a rank's tensors at once, so they wait in a mapped file, not in memory."""
+    """`torch.save` needs all of a rank's tensors at once, so they are staged in a memory-mapped file."""
     import torch
 
     with ExitStack() as stack:
         for folder in folders:
             folder.mkdir(parents=True)
-        waiting = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for folder in folders]
+        staged = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for folder in folders]
         places = {}
         for name, tensor in tqdm(tensors.items(), "exporting", unit=" tensors", disable=None, leave=False):
-            start, pieces = waiting[0].tell(), _pieces(tensor.read(), axes.get(name), len(folders))
-            for file, piece in zip(waiting, pieces, strict=True):
+            start, pieces = staged[0].tell(), _pieces(tensor.read(), axes.get(name), len(folders))
+            for file, piece in zip(staged, pieces, strict=True):
                 file.write(np.ascontiguousarray(piece).view(np.uint8).data)
-            places[name] = slice(start, waiting[0].tell()), pieces[0].shape
-        for folder, file in zip(folders, waiting, strict=True):
+            places[name] = slice(start, staged[0].tell()), pieces[0].shape
+        for folder, file in zip(folders, staged, strict=True):
             file.flush()
             mapped = np.memmap(file, mode="c")
             model: dict[str, Any] = {}

@@ -28,21 +28,13 @@ class Naming:
     stored_in_out: Collection[str] = ()  # kernels that are laid out as ours are; the rest are [out, in]
 
     def names(self, num_layers: int) -> dict[str, str]:
-        """Theirs, by ours."""
-        scale, shift = self.norm_fields
-        names = {
-            **self.tables,
-            "final_norm.scale": f"{self.final_norm}.{scale}",
-            "final_norm.bias": f"{self.final_norm}.{shift}",
-        }
+        """Their name for each of our weights."""
+        norm = dict(zip(("scale", "bias"), self.norm_fields, strict=True))
+        names = {**self.tables, **{f"final_norm.{a}": f"{self.final_norm}.{b}" for a, b in norm.items()}}
         for index in range(num_layers):
             prefix = (index == num_layers - 1 and self.query_layer) or self.layer.format(index)
             for part, theirs in self.parts.items():
-                fields = (
-                    {"scale": scale, "bias": shift}
-                    if "norm" in part
-                    else {"kernel": "weight", "bias": "bias"}
-                )
+                fields = norm if "norm" in part else {"kernel": "weight", "bias": "bias"}
                 names |= {f"layers.{index}.{part}.{a}": f"{prefix}.{theirs}.{b}" for a, b in fields.items()}
         return names
 
@@ -99,7 +91,7 @@ class Naming:
 
 
 def _head_count(num_layers: int, hidden_size: int, flag: int | None, stored: int | None) -> int:
-    """No tensor shows it, and a wrong one gives garbage without an error."""
+    """No tensor's shape holds the head count, and a wrong one gives garbage without an error."""
     model = f"{num_layers} layers of width {hidden_size}"
     known = stored or PUBLISHED_HEADS.get((num_layers, hidden_size))
     if stored is not None and type(stored) is not int:

@@ -83,8 +83,6 @@ def write_model(
             written |= TensorFile(epath.Path(draft, files[-1])).entries
             send_ahead(draft)
         if quantization is None:
-            if missing := [name for name in stored_shapes(config) if name not in written]:
-                raise UserError(f"the source lacks the tensor {missing[0]}")
             require_shapes(written, stored_shapes(config), "the source")
         fields = {"model": flatten(config), "end_id": end_id, "pad_id": pad_id, "quantization": quantization}
         write_manifest(epath.Path(draft, MANIFEST), fields | {"files": files}, tokenizer)

@@ -38,9 +38,9 @@ class Dataset(NamedTuple):
     notes: Counter[str]  # how many examples were cut or left out, by reason
 
 
-def task_dataset(items: TaskItems, scored_marks: Set[str], tokenizer: Tokenizer, max_length: int) -> Dataset:
-    """`scored_marks` are those of every task's scored items, since data sets borrow each other's passages."""
-    allowed = [item for item in items.train if item.marks.isdisjoint(scored_marks)]
+def task_dataset(items: TaskItems, scored_keys: Set[str], tokenizer: Tokenizer, max_length: int) -> Dataset:
+    """`scored_keys` are the overlap keys of all tasks' scored items, since data sets share passages."""
+    allowed = [item for item in items.train if item.overlap_keys.isdisjoint(scored_keys)]
     examples, notes = _examples_of(items.task, allowed, tokenizer, max_length)
     notes[SCORED] = len(items.train) - len(allowed)
     sample = random.Random(0).sample(items.scored, min(len(items.scored), MOST_HELD_OUT))

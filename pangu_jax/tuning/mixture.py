@@ -79,10 +79,10 @@ def open_tuning_data(config: Config, tokenizer: Tokenizer | None, may_prepare: b
     replay_share = tune.replay_share if replayed else 0.0
     earlier_share, text_share = (replay_share * x for x in _shares_of_kinds(earlier, texts))
     tasks = [items for each in (*inputs, *earlier) for items in each.tasks]
-    marks = {mark for items in tasks for item in items.scored for mark in item.marks}
+    scored_keys = {key for items in tasks for item in items.scored for key in item.overlap_keys}
 
     def mixed(group: Sequence[Input], group_share: float) -> list[tuple[Dataset, Part]]:
-        by_input = [_datasets(each, marks, tokenizer, packer.max_length) for each in group]
+        by_input = [_datasets(each, scored_keys, tokenizer, packer.max_length) for each in group]
         return [(x, packer.part(x, group_share * share)) for x, share in _with_shares(group, by_input)]
 
     tuned, replayed_tasks = mixed(inputs, 1 - replay_share), mixed(earlier, earlier_share)
@@ -150,9 +150,9 @@ class _Packer:
         return PackedExamples(examples, self._seq_len, **special, prefix=prefix)
 
 
-def _datasets(given: Input, scored_marks: set[str], tokenizer: Tokenizer, max_length: int) -> list[Dataset]:
+def _datasets(given: Input, scored_keys: set[str], tokenizer: Tokenizer, max_length: int) -> list[Dataset]:
     datasets = [
-        task_dataset(items, scored_marks, tokenizer, max_length) for items in given.tasks if items.train
+        task_dataset(items, scored_keys, tokenizer, max_length) for items in given.tasks if items.train
     ]
     datasets += [pairs_dataset(given, tokenizer, max_length)] if given.pair_files else []
     for name, _, _, notes in (dataset for dataset in datasets if not dataset.examples):

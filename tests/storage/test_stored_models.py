@@ -32,7 +32,7 @@ def test_a_model_folder_is_plain_safetensors_and_reads_back_in_slices(tmp_path, 
 
 
 def test_a_failed_write_leaves_nothing_and_replaces_nothing(tmp_path):
-    with pytest.raises(UserError, match=r"lacks the tensor final_norm\.bias"):
+    with pytest.raises(UserError, match=r"lacks final_norm\.bias"):
         write(tmp_path / "model", {name: x for name, x in WEIGHTS.items() if name != "final_norm.bias"})
     assert not list(tmp_path.iterdir())
     with pytest.raises(UserError, match="already exists"):
