@@ -133,11 +133,7 @@ def _refuse_unused(config: Config, flags: frozenset[str] | set[str]) -> None:
         ("tune.", not tune.method, "in pre-training; use the `tune` command"),
         ("tune.prompt_length", tune.method != "prompt", "without --method=prompt"),
         ("tune.replay_share", not tune.replay_from, "without --replay"),
-        (
-            ("data.sources", "data.root"),
-            tune.method,
-            "in tuning; `tune` takes --input, and --replay for text",
-        ),
+        (("data.sources", "data.root"), tune.method, "in tuning; use --input and --replay"),
     ):
         for name in sorted(flags):
             if is_unused and name.startswith(prefixes) and values[name]:
@@ -152,20 +148,20 @@ def _resume(
     _require_transform(record.config, asked)
     stored, values = flatten(record.config), flatten(asked)
 
+    flagged = record.config.overridden
+    fixed_by_base = _shape_fields(asked.model) if record.config.train.init_from else {}
+
     def is_change(name: str, value: Any) -> bool:
+        is_flag, is_changeable = name in asked.overridden, name.startswith(CHANGEABLE)
         if value == stored[name]:
             return False
-        if not name.startswith(CHANGEABLE) and value == record.chosen.get(name):
-            # Asked as before, and settled on another value: the tokenizer's size, say.
-            is_bases = record.config.train.init_from and name in _shape_fields(asked.model)
-            return bool(is_bases) and name in asked.overridden
-        if name in asked.overridden:
-            return True
-        # A config file is read again, and may drop what it set itself, but not what a flag set.
-        is_dropped = name in record.chosen and not (name.startswith(CHANGEABLE) and name in flagged)
-        return value not in (None, (), "") and (name in chosen or is_dropped)
+        if not is_changeable and value == record.chosen.get(name):
+            # Asked for as before, though the run settled on another value, such as the tokenizer's size.
+            return is_flag and name in fixed_by_base
+        # A config file is read again. It may take back what it set itself, but not what a flag set.
+        is_taken_back = name in record.chosen and not (is_changeable and name in flagged)
+        return is_flag or (value not in (None, (), "") and (name in chosen or is_taken_back))
 
-    flagged = record.config.overridden
     changes = {name: value for name, value in values.items() if is_change(name, value)}
     refuse_differences(
         run.path, {name: (stored[name], x) for name, x in changes.items() if not name.startswith(CHANGEABLE)}

@@ -27,7 +27,7 @@ from pangu_jax.storage.model_folder import StoredModel
 from pangu_jax.storage.placing import place_weights
 from pangu_jax.storage.run_folder import RunFolder, RunRecord
 from pangu_jax.training import preflight, recipe, resume
-from pangu_jax.training.loop import run_steps
+from pangu_jax.training.loop import run_steps, validation_loss
 from pangu_jax.training.monitor import Monitor
 from pangu_jax.training.resolve import resolve
 from pangu_jax.training.step import Trainer, TrainState
@@ -62,7 +62,7 @@ def train(
             "devices": trainer.placement.plan,
         }
     )
-    report = Report(run, record, data, trainer) if isinstance(data, TuningData) else None
+    report = Report(run, record, data) if isinstance(data, TuningData) else None
     is_done = newest >= end and resume_from is None and (not report or report.step == newest)
     if is_done and resume.is_whole(trainer, run, newest, initial):
         logger.info("%s is at step %d of %d already", run.path, newest, last)
@@ -84,7 +84,7 @@ def train(
             with preflight.on_every_host("load the weights"):
                 start, state = 0, _initial_state(trainer, initial, data)
             if report:
-                report.begin(state)
+                report.begin(partial(validation_loss, trainer, state))
         del initial  # its run may now prune it
 
         stop_request = stack.enter_context(StopRequest())
@@ -104,7 +104,7 @@ def train(
         with preflight.on_every_host("go on training"):
             stop_request.raise_deferred()
         if report:
-            report.finish(reached, state)
+            report.finish(reached, partial(validation_loss, trainer, state))
     return reached
 
 

@@ -57,7 +57,7 @@ class Trainer:
     def __init__(self, config: Config, plan: Plan, mesh: Any, target: Target) -> None:
         self.config = config
         self.dtype = target.training_dtype(config.model, config.train.dtype)
-        specs = self.trainable = weight_specs(config.model)  # `trainable` has None for each frozen weight
+        specs = self.trainable = weight_specs(config.model)  # the trainable mask: None where frozen
         if config.tune.learned_vectors:
             specs, self.trainable = with_prompt_vectors(specs, config.tune.learned_vectors)
         self.placement = Placement(plan, mesh, specs)
@@ -91,7 +91,7 @@ class Trainer:
 
     @cached_property
     def state_shardings(self) -> TrainState:
-        """Each array of the optimizer's lies where its weight does, so FSDP shards both, as ZeRO-3 does."""
+        """The optimizer's state is sharded like the weights: over data too under FSDP (ZeRO-3)."""
         at = self.placement
         return map_state(
             lambda x, _: at.sharding(x.spec) if x.spec else at.everywhere, self.state_shapes, at.specs

@@ -2,38 +2,37 @@
 
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from input_pipeline.dataset.rows import Rows
 from input_pipeline.io.output import write_whole
 from pangu_jax.columns import aligned
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.storage.manifest import FORMAT_VERSION
 from pangu_jax.storage.prompt_file import LearnedPrompt, write_prompt
 from pangu_jax.storage.run_folder import RunFolder, RunRecord
-from pangu_jax.training.loop import validation_loss
-from pangu_jax.training.step import Trainer, TrainState
 from pangu_jax.tuning.mixture import TuningData
 
 
 class Report:
     """Every host makes the same calls, and the first one writes."""
 
-    def __init__(self, run: RunFolder, record: RunRecord, data: TuningData, trainer: Trainer) -> None:
-        self._run, self._trainer = run, trainer
-        self._base, self._eval_sets = record.frozen_base, data.eval_sets
+    def __init__(self, run: RunFolder, record: RunRecord, data: TuningData) -> None:
+        self._run, self._base, self._eval_sets = run, record.frozen_base, data.eval_sets
         self.step, sources = _read(run)
         self._before = [each["loss_before"] for each in sources]
 
-    def begin(self, state: TrainState) -> None:
-        self._before = [validation_loss(self._trainer, state, each.plain_rows) for each in self._eval_sets]
+    def begin(self, loss_of: Callable[[Rows], float]) -> None:
+        self._before = [loss_of(each.plain_rows) for each in self._eval_sets]
         self._write(0, [None] * len(self._eval_sets))
 
-    def finish(self, step: int, state: TrainState) -> None:
+    def finish(self, step: int, loss_of: Callable[[Rows], float]) -> None:
         """Once `step` is saved. The report goes last, so it shows that the prompt's file is up to date."""
-        after = [validation_loss(self._trainer, state, each.rows) for each in self._eval_sets]
+        after = [loss_of(each.rows) for each in self._eval_sets]
         if self._base and jax.process_index() == 0:
             vectors = np.asarray(self._run.checkpoints.open(step).tensor(f"weights.{VECTORS}"))
             write_prompt(self._run.prompt_file, LearnedPrompt(vectors, self._base))

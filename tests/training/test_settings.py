@@ -5,7 +5,12 @@ import shutil
 
 import pytest
 
+from input_pipeline.io.errors import UserError
+from pangu_jax.config import Config
+from pangu_jax.config.files import checked
+from pangu_jax.config.overrides import flatten
 from pangu_jax.storage.run_folder import RunFolder
+from pangu_jax.training.resolve import resolve
 from tests.commands import here
 from tests.runs import flags, saved_steps
 
@@ -55,6 +60,26 @@ def test_a_resume_obeys_a_flag_that_unsets_a_field(copy):
     assert config_of(copy).train.skip_steps == (16, 17, 18)
     here(f"--workdir={copy}", "--config.train.steps=17", "--config.train.skip_steps=")
     assert config_of(copy).train.skip_steps == ()
+
+
+def test_no_field_is_ignored_on_a_resume(unbroken):
+    run = RunFolder(unbroken)
+    stored, defaults = flatten(run.read().config), flatten(Config())
+    for name, old in stored.items():
+        tried = 0
+        for text in (defaults[name], "", "2", "0.5", "true", "full", "adamw", "float16", "after_query"):
+            try:
+                asked = checked(run.recipe_to_resume(), {name: text})
+            except UserError:  # not a value of this field
+                continue
+            if (value := flatten(asked)[name]) == old or (value is None and name not in run.read().chosen):
+                continue
+            tried += 1
+            try:
+                assert flatten(resolve(asked, run).config)[name] == value, name
+            except UserError as error:
+                assert name in str(error)
+        assert tried, name
 
 
 def test_a_resume_refuses_a_flag_that_has_the_programs_default(unbroken, tmp_path):

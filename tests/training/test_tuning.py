@@ -6,13 +6,14 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import pangu_jax
 from input_pipeline.dataset.training_data import open_training_data
 from input_pipeline.io.errors import UserError
 from pangu_jax import cli
-from pangu_jax.config import Config
+from pangu_jax.config import Config, OptimizerConfig
 from pangu_jax.config.overrides import override
 from pangu_jax.storage.model_folder import open_model
 from pangu_jax.training import recipe
@@ -182,6 +183,16 @@ def test_a_prompt_run_is_small_and_works_as_a_model_but_is_not_exported_as_one(b
         np.testing.assert_allclose(pangu_jax.load(location).score(ids).logprobs, expected, atol=1e-4)
     with pytest.raises(SystemExit, match="holds prompt vectors"):
         cli.main(["compress", f"--model={run}", "--to=int8", f"--out={tmp_path / 'out'}"])
+
+
+def test_a_prompt_is_tuned_by_a_users_own_optimizer(base, train_on, tmp_path):
+    lion = OptimizerConfig(transform=lambda rate: optax.lion(rate, weight_decay=0), learning_rate=0.01)
+    arguments = {"model": base.path, "inputs": base.pairs, "method": "prompt", "replay": ()}
+    fields = {"train.steps": 2, "train.batch_size": 4, "optimizer.final_learning_rate": 0.01}
+    config = tuning_config(tmp_path, **arguments, recipe=Config(optimizer=lion), overrides=fields)
+    assert [train_on(1, config, tmp_path, stop_at=stop) for stop in (1, 2)] == [1, 2]
+    before, after = (runs.stored(tmp_path, step)["weights.prompt_vectors"] for step in (1, 2))
+    np.testing.assert_allclose(np.abs(after - before), 0.01, rtol=1e-4)  # Lion moves each by the rate
 
 
 def test_a_long_example_is_counted_and_never_cut(base, tmp_path):
