@@ -16,7 +16,6 @@ from input_pipeline.io.files import as_path, exists
 from input_pipeline.io.output import write_whole
 from input_pipeline.io.storage import make_folder
 from input_pipeline.readers.decoding import PathLike
-from input_pipeline.readers.documents import read_records
 from pangu_jax.evaluation.item import Outcome
 from pangu_jax.evaluation.methods import require_numbers
 from pangu_jax.evaluation.run import Options, Result, evaluate, outcomes_from, summarize
@@ -55,19 +54,19 @@ class EvaluationFolder:
         make_folder(self.path / "samples")
 
     def result_of(self, task: Task, split: Split) -> Result:
-        """From the stored samples, which are first made if they are missing or out of date."""
+        """From the stored samples, which are first made if they are missing, damaged or out of date."""
         asked = [(x.template, x.method, x.keep) for x in with_templates(task, self._options.prompts)]
         declared = asked, task.shots, [name for name, _ in task.metrics]
         digest = _digest([declared, *split.items, None, *split.examples])
-        samples_file, stored = self._samples_file(task), self._tasks.get(task.name)
-        if stored and stored["digest"] == digest and samples_file.exists():
+        is_current = self._tasks.get(task.name, {}).get("digest") == digest
+        if is_current and (outcomes := self._stored_outcomes(task, split)):
             logger.info("%s is already done", task.name)
         else:
             logger.info("%s: %s items from %s", task.name, f"{len(split.items):,}", ", ".join(split.files))
             samples = evaluate(self._model, task, split, self._options)
-            write_whole(samples_file, b"".join(orjson.dumps(sample) + b"\n" for sample in samples))
-        self._outcomes[task.name] = self._stored_outcomes(task, split)
-        result = summarize(task, split, self._outcomes[task.name])
+            write_whole(self._samples_file(task), b"".join(orjson.dumps(each) + b"\n" for each in samples))
+            outcomes = outcomes_from(split, samples)
+        self._outcomes[task.name], result = outcomes, summarize(task, split, outcomes)
         figures = {name: each._asdict() for name, each in result.scores.items()}
         self._tasks[task.name] = result._asdict() | {"scores": figures, "digest": digest}
         self._write_index()
@@ -81,11 +80,11 @@ class EvaluationFolder:
         return {task.name: self._outcomes[task.name] for task, _ in tasks}
 
     def _stored_outcomes(self, task: Task, split: Split) -> list[Outcome]:
-        file = self._samples_file(task)
+        """Empty if the file is missing or damaged."""
         try:
-            return outcomes_from(split, read_records(file, text_or_ids=False))
-        except (KeyError, ValueError):
-            raise UserError(f"{file} is damaged; remove it, and the task is run again") from None
+            return outcomes_from(split, map(orjson.loads, self._samples_file(task).read_bytes().splitlines()))
+        except (FileNotFoundError, KeyError, TypeError, ValueError):
+            return []
 
     def _samples_file(self, task: Task) -> epath.Path:
         return self.path / "samples" / f"{task.name}.jsonl"

@@ -112,6 +112,14 @@ def test_an_interrupted_run_keeps_its_finished_tasks_and_goes_on(run, tmp_path, 
     assert (run("--tasks=ocnli,webqa"), samples_in(tmp_path / "out", "webqa")) == resumed
 
 
+def test_a_task_whose_samples_are_damaged_is_run_again(run, tmp_path):
+    results, file = run("--tasks=ocnli"), tmp_path / "out/samples/ocnli.jsonl"
+    whole = file.read_bytes()
+    for damaged in (whole[:-9], whole.partition(b"\n")[2], b""):
+        file.write_bytes(damaged)
+        assert (run("--tasks=ocnli"), file.read_bytes()) == (results, whole)
+
+
 def test_results_of_another_model_or_other_options_are_kept_apart(run, stored, tmp_path):
     results = run("--tasks=ocnli")
     stored.weights["word_embedding"] *= 2
