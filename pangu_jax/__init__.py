@@ -7,7 +7,7 @@ from pangu_jax.config import Config
 from pangu_jax.config.files import load_config
 
 if TYPE_CHECKING:
-    from input_pipeline.readers.decoding import PathLike
+    from input_pipeline.io.files import PathLike
     from pangu_jax.inference.api import LanguageModel
     from pangu_jax.model.network import PanGu
 

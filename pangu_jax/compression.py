@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tqdm import tqdm
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.readers.decoding import PathLike
+from input_pipeline.io.files import PathLike
 from pangu_jax.inference.request import Score
 from pangu_jax.quantization.rounding import compress_tensors
 from pangu_jax.storage.model_folder import StoredModel, write_model

@@ -20,12 +20,12 @@ import numpy as np
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT))
 
-from input_pipeline.dataset import hash_table, prepared  # noqa: E402
+from input_pipeline.dataset import hash_index, prepared  # noqa: E402
 from input_pipeline.dataset.training_data import open_training_data  # noqa: E402
 from input_pipeline.readers.text_files import find_text_files  # noqa: E402
 from input_pipeline.tokenizer.vocabulary import train_tokenizer  # noqa: E402
 
-SHARD_DOCUMENTS, LENGTH = 25 * hash_table.BLOCK, 400
+SHARD_DOCUMENTS, LENGTH = 25 * hash_index.BLOCK, 400
 
 
 def make_up(folder: Path, documents: int) -> None:
@@ -33,14 +33,14 @@ def make_up(folder: Path, documents: int) -> None:
     (folder / prepared.SHARDS).mkdir(parents=True)
     (folder / "tokenizer.model").write_bytes(tokenizer.model_bytes)
     shards = []
-    with (folder / hash_table.TABLE).open("wb") as table, (folder / hash_table.FENCES).open("wb") as fences:
+    with (folder / hash_index.TABLE).open("wb") as table, (folder / hash_index.FENCES).open("wb") as fences:
         for first in range(0, documents, SHARD_DOCUMENTS):
             numbers = np.arange(first, min(first + SHARD_DOCUMENTS, documents), dtype=np.uint64)
-            entries = np.zeros(len(numbers), hash_table.ENTRY)
+            entries = np.zeros(len(numbers), hash_index.ENTRY)
             entries["hash"], entries["length"] = numbers * (2**64 // documents), LENGTH
             entries["start"] = numbers * 2_654_435_761 % documents * LENGTH  # a prime scatters them
             table.write(entries.tobytes())
-            fences.write(entries["hash"][:: hash_table.BLOCK].tobytes())
+            fences.write(entries["hash"][:: hash_index.BLOCK].tobytes())
             shards.append(prepared.Shard(str(first), len(numbers), len(numbers) * LENGTH))
             with (folder / prepared.SHARDS / f"{first}.tokens").open("wb") as tokens:
                 tokens.truncate(2 * shards[-1].tokens)
@@ -56,7 +56,7 @@ def main() -> None:
     args = parser.parse_args()
     if not args.folder.exists():
         make_up(args.folder, args.documents)
-    for name in (hash_table.TABLE, hash_table.FENCES):
+    for name in (hash_index.TABLE, hash_index.FENCES):
         with (args.folder / name).open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -4,7 +4,7 @@ import re
 
 from input_pipeline.corpus.words import split_words
 
-MAX_LINE = 200  # anything longer is taken for the author's
+MAX_LINE = 200  # a longer line is never treated as boilerplate
 
 _NOTICE = re.compile(
     r"版[权權]所有(?![者人权權的方])|Copyright\s*[©(\d]|©\s*\d{4}|All [Rr]ights [Rr]eserved"

@@ -1,13 +1,13 @@
-"""Deduplication across shards, as steps that send each other messages.
+"""Deduplication across shards, as a series of shuffles.
 
 Documents are ranked: better source first, then longer, then by hash. A document is dropped exactly when a
 better one that is *kept* is close enough to it, so a chain of small edits never costs a text that is far from
 every survivor, and the result does not depend on how the documents are sharded.
 
-1. `_sign` sends each document's LSH keys to the part that owns them.
+1. `_sign` sends each document's LSH keys to the partition that owns them.
 2. `_pair` links each member of a bucket to the bucket's best few.
-3. In rounds, a shard asks after the documents that its own are linked to (`_settle`), and their shards answer
-   (`_answer`). Texts travel only to be compared, and most documents are settled in the first round.
+3. In rounds, a shard requests the documents that its own are linked to and compares them (`_verify`), and
+   their shards send them (`_reply`). Most documents are decided in the first round.
 """
 
 import itertools
@@ -21,7 +21,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from input_pipeline.corpus.config import KINDS, CorpusConfig
-from input_pipeline.corpus.engines import Engine, Inbox, Mail, Message
+from input_pipeline.corpus.engines import Engine, Message, Received, Shuffled
 from input_pipeline.corpus.minhash import band_keys, jaccard, shingles, signatures
 from input_pipeline.corpus.shards import Record
 
@@ -48,28 +48,28 @@ class _State:
     duplicates: dict[int, Duplicate] = field(default_factory=dict)
 
 
-def find_duplicates(engine: Engine, load: Load, shards: int, config: CorpusConfig) -> Mail:
-    """Mail for each shard, which `verdicts` reads."""
-    mail = engine.exchange(partial(_sign, load, shards, config), shards, None, "signing")
-    mail = engine.exchange(_pair, shards, mail, "pairing")
+def find_duplicates(engine: Engine, load: Load, shards: int, config: CorpusConfig) -> Shuffled:
+    """The last shuffle, which `verdicts` reads."""
+    data = engine.shuffle(partial(_sign, load, shards, config), shards, None, "signing")
+    data = engine.shuffle(_pair, shards, data, "pairing")
     for round_ in itertools.count(1):
-        mail = engine.exchange(partial(_settle, load, config), shards, mail, "comparing")
-        if "question" not in mail.topics:
+        data = engine.shuffle(partial(_verify, load, config), shards, data, "comparing")
+        if "request" not in data.topics:
             break
-        mail = engine.exchange(partial(_answer, load, round_), shards, mail, "fetching")
-    return engine.exchange(_count_copies, shards, mail, "counting")
+        data = engine.shuffle(partial(_reply, load, round_), shards, data, "fetching")
+    return engine.shuffle(_count_copies, shards, data, "counting")
 
 
-def verdicts(inbox: Inbox) -> tuple[dict[int, Duplicate], dict[int, int]]:
+def verdicts(received: Received) -> tuple[dict[int, Duplicate], dict[int, int]]:
     """By row: the shard's duplicates, and how many copies its kept documents had."""
     copies: dict[int, int] = defaultdict(int)
-    for rows, counts in inbox("copies"):
+    for rows, counts in received("copies"):
         for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
             copies[row] += count
-    return next(inbox("duplicates")), copies
+    return next(received("duplicates")), copies
 
 
-def _sign(load: Load, parts: int, config: CorpusConfig, shard: int, _: Inbox) -> Iterator[Message]:
+def _sign(load: Load, parts: int, config: CorpusConfig, shard: int, _: Received) -> Iterator[Message]:
     records = list(load(shard))
     texts = [record["text"] for record in records]
     digests = np.array([xxh3_64_intdigest(text.encode()) for text in texts], np.uint64)
@@ -94,8 +94,8 @@ def _tie(name: str) -> int:
     )
 
 
-def _pair(_: int, inbox: Inbox) -> Iterator[Message]:
-    entries = np.concatenate([np.empty(0, _ENTRY), *inbox("entries")])
+def _pair(_: int, received: Received) -> Iterator[Message]:
+    entries = np.concatenate([np.empty(0, _ENTRY), *received("entries")])
     order = np.argsort(entries["key"])
     repeats = ~_starts(entries["key"][order])
     entries = entries.take(order[repeats | np.roll(repeats, -1)])  # most buckets hold one document
@@ -112,9 +112,9 @@ def _pair(_: int, inbox: Inbox) -> Iterator[Message]:
         yield from _route("links", (worse & _ROW) << _ADDRESS_BITS | better, worse >> _ROW_BITS)
 
 
-def _settle(load: Load, config: CorpusConfig, shard: int, inbox: Inbox) -> Iterator[Message]:
-    state = next(inbox("state"), None) or _State(
-        _distinct(np.concatenate([np.empty(0, "u8"), *inbox("links")]))
+def _verify(load: Load, config: CorpusConfig, shard: int, received: Received) -> Iterator[Message]:
+    state = next(received("state"), None) or _State(
+        _distinct(np.concatenate([np.empty(0, "u8"), *received("links")]))
     )
     records = load(shard)
     own_shingles = cache(lambda row: shingles(records[row]["text"], config.ngram))
@@ -122,7 +122,7 @@ def _settle(load: Load, config: CorpusConfig, shard: int, inbox: Inbox) -> Itera
     rows, addresses = links >> _ADDRESS_BITS, links & _ADDRESS
     is_open = np.ones(len(links), bool)
     gone = []
-    for dropped, documents in inbox("answer"):
+    for dropped, documents in received("reply"):
         gone += dropped
         for address, is_kept, record in documents:
             theirs = shingles(record["text"], config.ngram)
@@ -138,16 +138,16 @@ def _settle(load: Load, config: CorpusConfig, shard: int, inbox: Inbox) -> Itera
     state.links = links[is_open]
     yield Message(shard, "state", state)
     wanted = _distinct(state.links & _ADDRESS)
-    for to, topic, some in _route("question", wanted, wanted >> _ROW_BITS):
+    for to, topic, some in _route("request", wanted, wanted >> _ROW_BITS):
         yield Message(to, topic, (shard, some))
 
 
-def _answer(load: Load, round_: int, shard: int, inbox: Inbox) -> Iterator[Message]:
-    state: _State = next(inbox("state"))
+def _reply(load: Load, round_: int, shard: int, received: Received) -> Iterator[Message]:
+    state: _State = next(received("state"))
     yield Message(shard, "state", state)
     undecided = set(_distinct(state.links >> _ADDRESS_BITS).tolist())
     records = load(shard)
-    for asker, addresses in inbox("question"):
+    for requester, addresses in received("request"):
         dropped, documents = [], []
         for address in addresses.tolist():
             row = address & _ROW
@@ -156,11 +156,11 @@ def _answer(load: Load, round_: int, shard: int, inbox: Inbox) -> Iterator[Messa
             # Undecided texts are sent once, so that false links do not make documents wait for each other.
             elif row not in undecided or round_ == 2:
                 documents.append((address, row not in undecided, records[row]))
-        yield Message(asker, "answer", (dropped, documents))
+        yield Message(requester, "reply", (dropped, documents))
 
 
-def _count_copies(shard: int, inbox: Inbox) -> Iterator[Message]:
-    duplicates = next(inbox("state")).duplicates
+def _count_copies(shard: int, received: Received) -> Iterator[Message]:
+    duplicates = next(received("state")).duplicates
     yield Message(shard, "duplicates", duplicates)
     addresses = np.array([duplicate.address for duplicate in duplicates.values()], "u8")
     for to, topic, some in _route("copies", addresses, addresses >> _ROW_BITS):

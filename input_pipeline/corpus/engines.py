@@ -1,4 +1,4 @@
-"""Where the steps run. A step is a function of a part's number and the messages sent to that part."""
+"""MapReduce engines. A step is a function of a partition's number and the messages shuffled to it."""
 
 import operator
 import pickle
@@ -24,36 +24,39 @@ class Message(NamedTuple):
     payload: Any
 
 
-class Mail(NamedTuple):
-    """What a step sent. The driver learns the topics, and the messages stay with the engine."""
+class Shuffled(NamedTuple):
+    """A step's output. The driver learns the topics, and the messages stay with the engine."""
 
     topics: frozenset[str]
     messages: Any
 
 
-Inbox = Callable[[str], Iterator[Any]]  # the payloads of one topic, in no particular order
-Sender = Callable[[int, Inbox], Iterable[Message]]
+Received = Callable[[str], Iterator[Any]]  # the payloads of one topic, in no particular order
+ShuffleStep = Callable[[int, Received], Iterable[Message]]
 
 
 class Engine(Protocol):
     workers: int
 
-    def total(self, function: Callable[[Any], T], tasks: Sequence[Any], label: str) -> T:
+    def map_sum(self, function: Callable[[Any], T], tasks: Sequence[Any], label: str) -> T:
         """The sum of `function` over `tasks`."""
 
-    def exchange(self, step: Sender, parts: int, mail: Mail | None, label: str) -> Mail:
-        """Runs `step` on each part. It uses up `mail`."""
+    def shuffle(self, step: ShuffleStep, parts: int, data: Shuffled | None, label: str) -> Shuffled:
+        """Runs `step` on each partition and shuffles what it yields. The input is then deleted."""
 
-    def conclude(self, step: Callable[[int, Inbox], T], parts: int, mail: Mail | None, label: str) -> T:
-        """The sum of `step` over the parts."""
+    def reduce(self, step: Callable[[int, Received], T], parts: int, data: Shuffled | None, label: str) -> T:
+        """The sum of `step` over the partitions."""
 
     def close(self) -> None: ...
 
 
-class _Letter(NamedTuple):
+class _Spilled(NamedTuple):
     topic: str
     file: Path
     offset: int
+
+
+_Partition = tuple[int, list[_Spilled]]
 
 
 class LocalEngine:
@@ -65,20 +68,20 @@ class LocalEngine:
         self._stack = ExitStack()
         self._pool: ProcessPoolExecutor | None = None
 
-    def total(self, function: Callable[[Any], T], tasks: Sequence[Any], label: str) -> T:
+    def map_sum(self, function: Callable[[Any], T], tasks: Sequence[Any], label: str) -> T:
         return reduce(operator.add, self._map(function, tasks, label))
 
-    def exchange(self, step: Sender, parts: int, mail: Mail | None, label: str) -> Mail:
-        letters = defaultdict(list)
-        for sent in self._map(partial(_post, step, self._spill), _deliveries(parts, mail), label):
-            for to, letter in sent:
-                letters[to].append(letter)
-        for file in {letter.file for used in mail.messages.values() for letter in used} if mail else ():
+    def shuffle(self, step: ShuffleStep, parts: int, data: Shuffled | None, label: str) -> Shuffled:
+        messages = defaultdict(list)
+        for sent in self._map(partial(_shuffle_write, step, self._spill), _partitions(parts, data), label):
+            for to, message in sent:
+                messages[to].append(message)
+        for file in {message.file for used in data.messages.values() for message in used} if data else ():
             file.unlink()
-        return Mail(frozenset(letter.topic for box in letters.values() for letter in box), letters)
+        return Shuffled(frozenset(message.topic for some in messages.values() for message in some), messages)
 
-    def conclude(self, step: Callable[[int, Inbox], T], parts: int, mail: Mail | None, label: str) -> T:
-        return self.total(partial(_deliver, step), _deliveries(parts, mail), label)
+    def reduce(self, step: Callable[[int, Received], T], parts: int, data: Shuffled | None, label: str) -> T:
+        return self.map_sum(partial(_run_step, step), _partitions(parts, data), label)
 
     def close(self) -> None:
         self._stack.close()
@@ -94,28 +97,28 @@ class LocalEngine:
         self._stack = running
 
 
-def _deliveries(parts: int, mail: Mail | None) -> list[tuple[int, list[_Letter]]]:
-    return [(part, mail.messages.get(part, []) if mail else []) for part in range(parts)]
+def _partitions(parts: int, data: Shuffled | None) -> list[_Partition]:
+    return [(part, data.messages.get(part, []) if data else []) for part in range(parts)]
 
 
-def _deliver(step: Callable[[int, Inbox], T], delivery: tuple[int, list[_Letter]]) -> T:
-    part, letters = delivery
+def _run_step(step: Callable[[int, Received], T], partition: _Partition) -> T:
+    part, messages = partition
 
-    def inbox(topic: str) -> Iterator[Any]:
-        for letter in letters:
-            if letter.topic == topic:
-                with letter.file.open("rb") as file:
-                    file.seek(letter.offset)
+    def received(topic: str) -> Iterator[Any]:
+        for message in messages:
+            if message.topic == topic:
+                with message.file.open("rb") as file:
+                    file.seek(message.offset)
                     yield pickle.load(file)
 
-    return step(part, inbox)
+    return step(part, received)
 
 
-def _post(step: Sender, spill: Path, delivery: tuple[int, list[_Letter]]) -> list[tuple[int, _Letter]]:
+def _shuffle_write(step: ShuffleStep, spill: Path, partition: _Partition) -> list[tuple[int, _Spilled]]:
     path = spill / uuid.uuid4().hex
     sent = []
     with path.open("wb") as file:
-        for to, topic, payload in _deliver(step, delivery):
-            sent.append((to, _Letter(topic, path, file.tell())))
+        for to, topic, payload in _run_step(step, partition):
+            sent.append((to, _Spilled(topic, path, file.tell())))
             pickle.dump(payload, file, protocol=5)
     return sent

@@ -17,8 +17,8 @@ from input_pipeline.corpus.characters import simplified
 from input_pipeline.corpus.classifiers import FEATURE_BITS, Classifier, features
 from input_pipeline.corpus.config import CorpusConfig
 from input_pipeline.corpus.drop import Drop
+from input_pipeline.corpus.inputs import input_files, read_items
 from input_pipeline.corpus.minhash import band_keys, jaccard, shingles, signatures
-from input_pipeline.corpus.sources import input_files, read_items
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.output import scratch_folder
 

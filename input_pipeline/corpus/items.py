@@ -1,4 +1,4 @@
-"""One thing read from an input file."""
+"""A page, chapter or text read from an input file, not yet decoded or extracted."""
 
 import re
 from typing import NamedTuple

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_hexdigest
 
 from input_pipeline.corpus import classifiers
 from input_pipeline.corpus.config import KINDS, CorpusConfig
-from input_pipeline.corpus.sources import input_files
+from input_pipeline.corpus.inputs import input_files
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path, identity, is_remote
 from input_pipeline.io.storage import read_range, size_and_stamp

@@ -13,7 +13,7 @@ _BASE = np.uint64(0x9E3779B97F4A7C15)
 
 
 def signatures(texts: Sequence[str], ngram: int) -> np.ndarray:
-    """uint32 [text, PERMUTATIONS]. Two rows agree in a place as often as the texts' Jaccard similarity."""
+    """uint32 [text, PERMUTATIONS]. The share of equal values in two rows estimates Jaccard similarity."""
     result = np.empty((len(texts), PERMUTATIONS), np.uint32)
     for text, row in zip(texts, result, strict=True):
         _sign(_shingle_hashes(code_points(text), IS_SPACE, ngram), _MULTIPLIERS, row)

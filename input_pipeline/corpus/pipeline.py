@@ -18,13 +18,13 @@ from etils import epath
 
 from input_pipeline.corpus.config import CorpusConfig
 from input_pipeline.corpus.dedup import find_duplicates, verdicts
-from input_pipeline.corpus.engines import Engine, Inbox
+from input_pipeline.corpus.engines import Engine, Received
+from input_pipeline.corpus.inputs import read_items
 from input_pipeline.corpus.items import Item
 from input_pipeline.corpus.job import Job, Task, plan
 from input_pipeline.corpus.refine import FILTER_SETTINGS, Refiner
 from input_pipeline.corpus.report import render, summary_of
 from input_pipeline.corpus.shards import Shard, to_line, write_shard
-from input_pipeline.corpus.sources import read_items
 from input_pipeline.corpus.tally import Tally
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path, is_remote
@@ -81,15 +81,15 @@ def _run(job: Job, tasks: list[Task], engine: Engine) -> Tally:
         for count in [max(1, min(MAX_STRIPES, round(task.size / max(fair_share, job.shard_bytes))))]
         for stripe in range(count)
     ]
-    shards = sorted(engine.total(partial(_stage, job), stripes, "reading"))
+    shards = sorted(engine.map_sum(partial(_stage, job), stripes, "reading"))
     for name in ("dropped", *(f"kept/{kind}" for kind in {task.kind for task in tasks})):
         make_folder(as_path(job.out) / name)
     if not shards:
         return Tally(job.config)
-    mail = None
+    data = None
     if job.steps is None or "dedup" in job.steps:
-        mail = find_duplicates(engine, partial(_passed, job, shards), len(shards), job.config)
-    return engine.conclude(partial(_finish, job, shards, mail is not None), len(shards), mail, "writing")
+        data = find_duplicates(engine, partial(_passed, job, shards), len(shards), job.config)
+    return engine.reduce(partial(_finish, job, shards, data is not None), len(shards), data, "writing")
 
 
 def _stage(job: Job, assignment: tuple[Task, int, int]) -> list[Staged]:
@@ -130,9 +130,9 @@ def _passed(job: Job, shards: list[Staged], number: int) -> Shard:
     return Shard(as_path(job.out) / WORK / f"{shards[number].name}.passed")
 
 
-def _finish(job: Job, shards: list[Staged], deduplicated: bool, number: int, inbox: Inbox) -> Tally:
+def _finish(job: Job, shards: list[Staged], deduplicated: bool, number: int, received: Received) -> Tally:
     name, kind = shards[number]
-    duplicates, copies = verdicts(inbox) if deduplicated else ({}, {})
+    duplicates, copies = verdicts(received) if deduplicated else ({}, {})
     passed, rejected = _passed(job, shards, number), Shard(as_path(job.out) / WORK / f"{name}.dropped")
     tally = Tally(job.config)
     for record in rejected:

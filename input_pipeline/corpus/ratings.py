@@ -10,8 +10,8 @@ from etils import epath
 
 from input_pipeline.corpus.config import KINDS
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import find_files
 from input_pipeline.readers.decoding import read_text
+from input_pipeline.readers.folders import find_files
 
 FORMAT = 1
 

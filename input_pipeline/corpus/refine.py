@@ -1,4 +1,4 @@
-"""One item's way through extraction, cleaning and filtering."""
+"""Extracting, cleaning and filtering one item."""
 
 from input_pipeline.corpus import classifiers, rules
 from input_pipeline.corpus.config import CorpusConfig, steps_for

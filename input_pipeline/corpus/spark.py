@@ -16,11 +16,11 @@ from pyspark import RDD, SparkConf, SparkContext, StorageLevel
 from pyspark.errors import PySparkRuntimeError
 
 import input_pipeline
-from input_pipeline.corpus.engines import Inbox, Mail, Sender
+from input_pipeline.corpus.engines import Received, Shuffled, ShuffleStep
 from input_pipeline.io.errors import UserError
 
 T = TypeVar("T")
-_Envelope = tuple[int, tuple[str, bytes]]
+_KeyValue = tuple[int, tuple[str, bytes]]
 
 
 class SparkEngine:
@@ -41,30 +41,30 @@ class SparkEngine:
             self._context = SparkContext(conf=conf)
         self.workers = self._context.defaultParallelism
 
-    def total(self, function: Callable[[Any], T], tasks: Sequence[Any], label: str) -> T:
+    def map_sum(self, function: Callable[[Any], T], tasks: Sequence[Any], label: str) -> T:
         with self._job(label):
             return self._context.parallelize(tasks, len(tasks)).map(function).treeReduce(operator.add)
 
-    def exchange(self, step: Sender, parts: int, mail: Mail | None, label: str) -> Mail:
-        sent = self._inboxes(parts, mail).mapPartitionsWithIndex(partial(_post, step))
+    def shuffle(self, step: ShuffleStep, parts: int, data: Shuffled | None, label: str) -> Shuffled:
+        sent = self._partitioned(parts, data).mapPartitionsWithIndex(partial(_shuffle_write, step))
         sent.persist(StorageLevel.DISK_ONLY)
         with self._job(label):
             topics = sent.mapPartitions(lambda some: [{topic for _, (topic, _) in some}]).reduce(operator.or_)
-        if mail:
-            mail.messages.unpersist()
-        return Mail(frozenset(topics), sent)
+        if data:
+            data.messages.unpersist()
+        return Shuffled(frozenset(topics), sent)
 
-    def conclude(self, step: Callable[[int, Inbox], T], parts: int, mail: Mail | None, label: str) -> T:
-        inboxes = self._inboxes(parts, mail)
+    def reduce(self, step: Callable[[int, Received], T], parts: int, data: Shuffled | None, label: str) -> T:
+        partitions = self._partitioned(parts, data)
         with self._job(label):
-            results = inboxes.mapPartitionsWithIndex(lambda part, some: [_deliver(step, part, some)])
+            results = partitions.mapPartitionsWithIndex(lambda part, some: [_run_step(step, part, some)])
             return results.treeReduce(operator.add)
 
     def close(self) -> None:
         self._context.stop()
 
-    def _inboxes(self, parts: int, mail: Mail | None) -> RDD:
-        return mail.messages.partitionBy(parts, int) if mail else self._context.parallelize([], parts)
+    def _partitioned(self, parts: int, data: Shuffled | None) -> RDD:
+        return data.messages.partitionBy(parts, int) if data else self._context.parallelize([], parts)
 
     @contextmanager
     def _job(self, label: str) -> Iterator[None]:
@@ -82,11 +82,11 @@ def _reported(what: str) -> Iterator[None]:
         raise UserError(f"Spark {what}: {causes[-1] if causes else error}") from None
 
 
-def _deliver(step: Callable[[int, Inbox], T], part: int, envelopes: Iterable[_Envelope]) -> T:
-    letters = [letter for _, letter in envelopes]
-    return step(part, lambda wanted: (pickle.loads(payload) for topic, payload in letters if topic == wanted))
+def _run_step(step: Callable[[int, Received], T], part: int, pairs: Iterable[_KeyValue]) -> T:
+    own = [message for _, message in pairs]
+    return step(part, lambda wanted: (pickle.loads(payload) for topic, payload in own if topic == wanted))
 
 
-def _post(step: Sender, part: int, envelopes: Iterable[_Envelope]) -> Iterator[_Envelope]:
-    for to, topic, payload in _deliver(step, part, envelopes):
+def _shuffle_write(step: ShuffleStep, part: int, pairs: Iterable[_KeyValue]) -> Iterator[_KeyValue]:
+    for to, topic, payload in _run_step(step, part, pairs):
         yield to, (topic, pickle.dumps(payload, protocol=5))

@@ -8,8 +8,8 @@ from ahocorasick_rs import AhoCorasick, MatchKind
 
 from input_pipeline.corpus.characters import simplified
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import TABLE_SUFFIXES, format_suffix
 from input_pipeline.readers.decoding import read_text
+from input_pipeline.readers.folders import TABLE_SUFFIXES, format_suffix
 from input_pipeline.readers.tables import table_rows
 
 _WORD_COLUMN = re.compile(

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline.dataset.hash_table import hash_of
-from input_pipeline.dataset.prepared import Joined, Prepared
+from input_pipeline.dataset.hash_index import hash_of
+from input_pipeline.dataset.prepared import Concatenated, Prepared
 from input_pipeline.dataset.rows import Tokens
 from input_pipeline.io.shared_reads import read_once
 
 _MAX_DOCUMENTS = 2048
 
 
-class Held(NamedTuple):
+class HeldOut(NamedTuple):
     """Validation text, and the documents that it comes from."""
 
     tokens: Tokens
@@ -25,12 +25,12 @@ class Held(NamedTuple):
     lengths: np.ndarray = np.empty(0, np.int64)  # how much of each one's end is held, with its end token
 
 
-def all_of(data: Prepared) -> Held:
+def all_of(data: Prepared) -> HeldOut:
     entries = _first_by_hash(data, data.documents)
-    return Held(data.tokens, entries["hash"], entries["length"])
+    return HeldOut(data.tokens, entries["hash"], entries["length"])
 
 
-def small_part_of(data: Prepared) -> Held:
+def small_part_of(data: Prepared) -> HeldOut:
     """Random documents: 5% of a small source, falling to 0.5% of a larger one, and 500,000 tokens at most."""
     total = len(data.tokens)
     target = max(min(total // 20, 20_000), min(total // 200, 500_000))
@@ -43,10 +43,10 @@ def small_part_of(data: Prepared) -> Held:
     count = int((lengths * copies).cumsum().searchsorted(target)) + 1
     entries, lengths = entries[:count], lengths[:count]
     ends = entries["start"] + entries["length"]
-    return Held(_spans(data.tokens, ends - lengths, ends), entries["hash"], lengths)
+    return HeldOut(_spans(data.tokens, ends - lengths, ends), entries["hash"], lengths)
 
 
-def without(data: Prepared, held: Sequence[Held]) -> tuple[Tokens, int]:
+def without(data: Prepared, held: Sequence[HeldOut]) -> tuple[Tokens, int]:
     """The tokens of `data` that may be trained on, and the number of documents among them."""
     hashes, which = np.unique(np.concatenate([part.hashes for part in held]), return_inverse=True)
     held_lengths = np.zeros(len(hashes), np.int64)
@@ -69,6 +69,6 @@ def _first_by_hash(data: Prepared, count: int) -> np.ndarray:
 
 
 def _spans(tokens: Tokens, starts: np.ndarray, ends: np.ndarray) -> Tokens:
-    return Joined(
+    return Concatenated(
         ends - starts, lambda span, start, stop: tokens[int(starts[span]) + start : int(starts[span]) + stop]
     )

@@ -11,19 +11,20 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
-from input_pipeline.dataset import hash_table, tfds_format
-from input_pipeline.dataset.groups import Group, encode_documents, make_groups, signature
+from input_pipeline.dataset import hash_index, tfds_writer
+from input_pipeline.dataset.file_groups import Group, encode_documents, make_groups, signature
 from input_pipeline.dataset.prepared import FORMAT, MANIFEST, SHARDS, Prepared, Shard, token_dtype
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import PREPARE_JOB, exists, identity, is_remote
+from input_pipeline.io.files import exists, identity, is_remote
 from input_pipeline.io.output import sweep, write_whole
 from input_pipeline.io.storage import make_folder, sizes_in
 from input_pipeline.io.workers import process_pool, usable_cores
+from input_pipeline.readers.folders import PREPARE_JOB
 from input_pipeline.readers.text_files import TextFile, no_text_error
 from input_pipeline.tokenizer.tokenizer import FILE_NAME, Tokenizer
 from input_pipeline.tokenizer.vocabulary import train_tokenizer
 
-BYTES_A_PROCESS = 32 << 20  # less input does not repay the start of a process
+BYTES_PER_PROCESS = 32 << 20  # for less input, starting a process costs more than it saves
 
 
 def prepare(
@@ -97,7 +98,7 @@ def _is_made_from(prepared: Prepared, files: Sequence[TextFile], asked: int | st
 def _build(groups: list[Group], skip_bad: bool, may_spawn: bool) -> None:
     size = sum(group.size for group in groups)
     cores = usable_cores()
-    processes = min(cores, len(groups), size // BYTES_A_PROCESS) if may_spawn else 1
+    processes = min(cores, len(groups), size // BYTES_PER_PROCESS) if may_spawn else 1
     with tqdm(total=size, desc="tokenizing", unit="B", unit_scale=True, disable=None, leave=False) as bar:
         if processes <= 1:
             for group in groups:
@@ -140,8 +141,8 @@ def _finish(
                 yield index
 
     counts, dtype = [sum(shard.documents for shard in shards) for shards in by_group], token_dtype(tokenizer)
-    hash_table.write_table(out, entries(), sum(counts))
-    tfds_format.write_metadata(out, dtype, counts, tokens * dtype.itemsize)
+    hash_index.write_index(out, entries(), sum(counts))
+    tfds_writer.write_metadata(out, dtype, counts, tokens * dtype.itemsize)
     _remove_stale(out, groups, shards)
     manifest = {
         "format": FORMAT,
@@ -164,5 +165,5 @@ def _remove_stale(out: epath.Path, groups: list[Group], shards: list[Shard]) -> 
         if name.endswith((".tokens", ".index")) or name.startswith("group-"):
             (out / SHARDS / name).unlink(missing_ok=True)
     for name in sizes_in(out).keys() - needed:
-        if name.startswith(tfds_format.RECORDS_PREFIX):
+        if name.startswith(tfds_writer.RECORDS_PREFIX):
             (out / name).unlink(missing_ok=True)

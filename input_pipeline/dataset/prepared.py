@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from input_pipeline.dataset.hash_table import BLOCK, ENTRY, FENCES, TABLE, HashTable
+from input_pipeline.dataset.hash_index import BLOCK, ENTRY, FENCES, TABLE, HashIndex
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
 from input_pipeline.io.shared_reads import read_once
@@ -23,7 +23,7 @@ FETCHED_WHOLE_BYTES = 16 << 20  # a smaller source in a store costs a request a 
 
 
 class Shard(NamedTuple):
-    """`NAME.tokens` holds whole documents end to end, and `NAME.index` a `hash_table.ENTRY` for each."""
+    """`NAME.tokens` holds whole documents end to end, and `NAME.index` a `hash_index.ENTRY` for each."""
 
     name: str
     documents: int
@@ -34,7 +34,7 @@ def token_dtype(tokenizer: Tokenizer) -> np.dtype:
     return np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")
 
 
-class Joined:
+class Concatenated:
     """Pieces of the given lengths as one run of tokens. `read(piece, start, stop)` gives part of one."""
 
     def __init__(self, lengths: Any, read: Callable[[int, int, int], np.ndarray]) -> None:
@@ -88,8 +88,8 @@ class Prepared:
         self._is_fetched_whole = is_remote(folder) and sum(self._sizes) <= FETCHED_WHOLE_BYTES
         self._fetched: dict[int, bytes] = {}
         self._locks = [threading.Lock() for _ in shards if self._is_fetched_whole]
-        self.tokens = Joined([shard.tokens for shard in shards], self._read)
-        self.by_hash = HashTable(folder, self.documents)
+        self.tokens = Concatenated([shard.tokens for shard in shards], self._read)
+        self.by_hash = HashIndex(folder, self.documents)
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer.load(self.folder)

@@ -1,10 +1,10 @@
 """The rows of any training step, as a pure function of the data, the seed and the step.
 
-A source is its documents laid end to end, each closed by the end token. Every pass cuts that ring into rows
+A source is its documents laid end to end, each closed by the end token. Every epoch cuts that ring into rows
 at new places and visits them in a new order. Both follow from arithmetic on the row's number, so there is no
-state to save and no table to build. A run that starts from another's weights finishes that run's pass first.
+state to save and no table to build. A run that starts from another's weights finishes that run's epoch first.
 
-Examples for tuning come already cut into rows, and those too are visited in a new order at every pass.
+Examples for tuning come already cut into rows, and those too are visited in a new order in every epoch.
 
 This file needs only NumPy (1.26 or later): the Ascend runner carries a copy.
 """
@@ -80,7 +80,7 @@ def training_rows(
     shares = _shares_of_the_rest([source.weight for source in sources])
 
     def read(row: int) -> np.ndarray | Rows:
-        which, nth = _deal((int(step) - 1) * batch_size + row, shares)
+        which, nth = _source_of_row((int(step) - 1) * batch_size + row, shares)
         tokens, _, history = sources[which]
         key, place = _next_row([*history, Reading(seed, which, nth)], -(-len(tokens) // seq_len))
         if hasattr(tokens, "row"):
@@ -139,20 +139,20 @@ def shuffled(index: int, count: int, key: int) -> int:
             return index
 
 
-def _next_row(readings: Sequence[Reading], rows_a_pass: int) -> tuple[int, int]:
-    """The key of the pass that a source is in after `readings`, and the place of its next row in that pass.
+def _next_row(readings: Sequence[Reading], rows_per_epoch: int) -> tuple[int, int]:
+    """The key of the epoch that a source is in after `readings`, and the place of its next row in it.
 
-    The run that begins a pass cuts and orders it. A run with another seed shuffles the rows that are left.
+    The run that begins an epoch cuts and orders it. A run with another seed shuffles the rows that are left.
     """
-    nth_pass, nth = divmod(sum(reading.rows for reading in readings), rows_a_pass)
-    keys = [_random(reading.seed, reading.place, nth_pass) for reading in readings]
+    epoch, nth = divmod(sum(reading.rows for reading in readings), rows_per_epoch)
+    keys = [_random(reading.seed, reading.place, epoch) for reading in readings]
     run, taken_over_at = len(readings) - 1, nth - readings[-1].rows
     while taken_over_at > 0:
         if keys[run] != keys[run - 1]:
-            nth = taken_over_at + shuffled(nth - taken_over_at, rows_a_pass - taken_over_at, keys[run])
+            nth = taken_over_at + shuffled(nth - taken_over_at, rows_per_epoch - taken_over_at, keys[run])
         run -= 1
         taken_over_at -= readings[run].rows
-    return keys[run], shuffled(nth, rows_a_pass, keys[run])
+    return keys[run], shuffled(nth, rows_per_epoch, keys[run])
 
 
 def _shares_of_the_rest(weights: Sequence[float]) -> list[Fraction]:
@@ -160,7 +160,7 @@ def _shares_of_the_rest(weights: Sequence[float]) -> list[Fraction]:
     return [weight / sum(exact[which:]) for which, weight in enumerate(exact)]
 
 
-def _deal(row: int, shares: Sequence[Fraction]) -> tuple[int, int]:
+def _source_of_row(row: int, shares: Sequence[Fraction]) -> tuple[int, int]:
     """The source of the run's `row`-th row, and how many rows that source gave before it.
 
     Each source takes its share, evenly spaced, of the rows that the sources before it left.

@@ -11,15 +11,16 @@ from functools import cached_property
 import numpy as np
 from etils import epath
 
-from input_pipeline.dataset import tfds_format
-from input_pipeline.dataset.groups import signature
+from input_pipeline.dataset.file_groups import signature
 from input_pipeline.dataset.prepare import prepare
 from input_pipeline.dataset.prepared import FORMAT, MANIFEST, Prepared
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import PREPARE_JOB, as_path, exists, is_remote
+from input_pipeline.io.files import as_path, exists, is_remote
 from input_pipeline.io.output import write_whole
 from input_pipeline.io.shared_reads import read_once
 from input_pipeline.io.storage import cache_folder, make_folder
+from input_pipeline.readers import tfds
+from input_pipeline.readers.folders import PREPARE_JOB
 from input_pipeline.readers.text_files import TextFile, find_text_files
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from input_pipeline.tokenizer.vocabulary import train_tokenizer
@@ -37,7 +38,7 @@ class NamedSource:
 
     @cached_property
     def prepared(self) -> Prepared | None:
-        if self.location == SYNTHETIC or self.location.startswith(tfds_format.PREFIX):
+        if self.location == SYNTHETIC or self.location.startswith(tfds.PREFIX):
             return None
         folder = as_path(self.location)
         is_ours = any(_exists(folder / name) for name in (MANIFEST, PREPARE_JOB))
@@ -153,7 +154,7 @@ def _versions(files: Sequence[TextFile]) -> list[tuple[str, int, str, int]]:
 
 
 def _is_path(name: str) -> bool:
-    return name != SYNTHETIC and not name.startswith(tfds_format.PREFIX)
+    return name != SYNTHETIC and not name.startswith(tfds.PREFIX)
 
 
 def _locate(name: str, root: str | None) -> str:

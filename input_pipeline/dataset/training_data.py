@@ -199,7 +199,9 @@ def open_training_data(
     trained_on, given = [load(source) for source in training], [load(source) for source in validating]
     synthetic = SyntheticTokens(vocab_size, end_id)
     choose = holdout.all_of if given else holdout.small_part_of
-    held = [choose(data) if data else holdout.Held(synthetic.held_out()) for _, data in given or trained_on]
+    held = [
+        choose(data) if data else holdout.HeldOut(synthetic.held_out()) for _, data in given or trained_on
+    ]
 
     parts = []
     for source, data in trained_on:

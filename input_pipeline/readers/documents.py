@@ -9,19 +9,17 @@ from typing import IO, Any, NamedTuple
 import orjson
 
 from input_pipeline.io.errors import EmptyInputError, StorageError, UserError
-from input_pipeline.io.files import (
+from input_pipeline.io.files import PathLike
+from input_pipeline.io.storage import open_file
+from input_pipeline.readers.decoding import MAX_RECORD_CHARACTERS, NOT_TEXT, is_damaged, open_text
+from input_pipeline.readers.folders import (
     DOCUMENT_SUFFIXES,
     JSON_SUFFIXES,
     TABLE_SUFFIXES,
     TEXT_SUFFIXES,
-    find_files,
     format_suffix,
 )
-from input_pipeline.io.storage import open_file
-from input_pipeline.readers.decoding import MAX_RECORD_CHARACTERS, NOT_TEXT, PathLike, is_damaged, open_text
 from input_pipeline.readers.tables import table_rows
-
-__all__ = ["Document", "find_files", "read_documents", "read_records"]
 
 # A chapter may end at a break once it has the first length, and ends with the line that reaches the second.
 MIN_CHAPTER_CHARACTERS, MAX_CHAPTER_CHARACTERS = 100, 8_000

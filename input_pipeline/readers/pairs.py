@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from input_pipeline.io.errors import StorageError, UserError
-from input_pipeline.io.files import TABLE_SUFFIXES, format_suffix
-from input_pipeline.readers.decoding import PathLike
+from input_pipeline.io.files import PathLike
 from input_pipeline.readers.documents import Record, read_records
+from input_pipeline.readers.folders import TABLE_SUFFIXES, format_suffix
 
 FIELDS = ("prompt", "completion")
 

@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.readers.decoding import NOT_TEXT, PathLike, is_damaged
+from input_pipeline.io.files import PathLike
+from input_pipeline.readers.decoding import NOT_TEXT, is_damaged
 
 SEPARATORS = ",\t;|，"
 HEADER_WITHIN_LINES = 50

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from etils import epath
 from isal import isal_zlib
 
-from input_pipeline.dataset import tfds_format
 from input_pipeline.io.errors import EmptyInputError, UserError
-from input_pipeline.io.files import find_files, identity, is_remote
+from input_pipeline.io.files import identity, is_remote
 from input_pipeline.io.storage import size_and_stamp
+from input_pipeline.readers import tfds
 from input_pipeline.readers.documents import Document, OnBad, read_documents
+from input_pipeline.readers.folders import find_files
 
-_WARNINGS_A_FILE = 3
+_WARNINGS_PER_FILE = 3
 
 logger = logging.getLogger(__name__)
 
@@ -53,16 +54,16 @@ class TextFile(NamedTuple):
             if not (skip_bad or isinstance(error, EmptyInputError)):
                 raise error
             skipped += 1
-            if skipped <= _WARNINGS_A_FILE and not quiet:
+            if skipped <= _WARNINGS_PER_FILE and not quiet:
                 logger.warning("passing over %s", error)
 
         yield from (document.text for document in self.read(self.path, on_bad))
-        if skipped > _WARNINGS_A_FILE and not quiet:
+        if skipped > _WARNINGS_PER_FILE and not quiet:
             logger.warning("%s: passed over %d records in all", self.path, skipped)
 
 
 def find_text_files(inputs: Sequence[str]) -> list[TextFile]:
-    names = [name for name in inputs if name.startswith(tfds_format.PREFIX)]
+    names = [name for name in inputs if name.startswith(tfds.PREFIX)]
     paths = find_files([name for name in inputs if name not in names])
     if pipe := next((path for path in paths if not is_remote(path) and not Path(path).is_file()), None):
         raise UserError(
@@ -70,7 +71,7 @@ def find_text_files(inputs: Sequence[str]) -> list[TextFile]:
         )
     files = [TextFile(path, *size_and_stamp(path), read_documents) for path in paths]
     for name in names:
-        shards, read = tfds_format.open_text_data_set(name)
+        shards, read = tfds.open_text_data_set(name)
         files += [TextFile(path, *size_and_stamp(path), read) for path in shards]
     return files
 

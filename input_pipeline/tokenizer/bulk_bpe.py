@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from input_pipeline.tokenizer.compiled import code_points, compiled, inlined, pair_key, slot_of
+from input_pipeline.tokenizer.numba_helpers import code_points, compiled, inlined, pair_key, slot_of
 
 _LONGEST_RUN = 256  # the search is quadratic, so a text with a longer run is left to SentencePiece
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from input_pipeline.tokenizer.compiled import code_points, compiled, pair_key, slot_of
+from input_pipeline.tokenizer.numba_helpers import code_points, compiled, pair_key, slot_of
 
 _FIRST_HAN, _LAST_HAN = 0x4E00, 0x9FD5
 _IMPOSSIBLE = -3.14e100  # jieba's log of zero

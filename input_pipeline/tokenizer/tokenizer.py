@@ -10,8 +10,8 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import as_path
-from input_pipeline.readers.decoding import PathLike, is_damaged
+from input_pipeline.io.files import PathLike, as_path
+from input_pipeline.readers.decoding import is_damaged
 
 if TYPE_CHECKING:
     from input_pipeline.tokenizer.bulk_bpe import BulkBpe

@@ -16,7 +16,7 @@ from input_pipeline.tokenizer.tokenizer import Tokenizer
 
 RESERVED = 3 + 256  # <unk>, <pad>, <eod>, and the bytes that spell whatever has no token
 MIN_VOCAB_SIZE, MAX_VOCAB_SIZE = RESERVED + 1, 1_000_000
-_SAMPLE_CHARACTERS_A_TOKEN, _MAX_SAMPLE_CHARACTERS = 250, 20_000_000
+_SAMPLE_CHARACTERS_PER_TOKEN, _MAX_SAMPLE_CHARACTERS = 250, 20_000_000
 _PASSAGE_CHARACTERS = 1000  # at most 4,000 bytes: SentencePiece silently skips a line of over 4,192
 # Past these, only some of a source's files are read, and of each only its share of the characters.
 _MAX_FILES_READ, _MAX_CHARACTERS_READ = 2000, 500_000_000
@@ -33,7 +33,7 @@ def train_tokenizer(
             f"vocab_size={vocab_size} must be from {MIN_VOCAB_SIZE} (every byte and special token has an id) "
             f"to {MAX_VOCAB_SIZE:,}"
         )
-    budget = min(vocab_size * _SAMPLE_CHARACTERS_A_TOKEN, _MAX_SAMPLE_CHARACTERS)
+    budget = min(vocab_size * _SAMPLE_CHARACTERS_PER_TOKEN, _MAX_SAMPLE_CHARACTERS)
     passages = [text for files, share in sources for text in sample(files, int(budget * share), skip_bad)]
     if not passages:
         raise no_text_error([file for files, _ in sources for file in files])

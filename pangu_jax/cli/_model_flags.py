@@ -53,7 +53,8 @@ def load_model(args: argparse.Namespace, **instead: Any) -> "LanguageModel":
 def each_record(inputs: Sequence[str], use: Callable[[Any], T]) -> Iterator[T]:
     """`use` of each record's text or ids. A refusal gains the file and the record's number."""
     from input_pipeline.io.errors import UserError
-    from input_pipeline.readers.documents import find_files, read_records
+    from input_pipeline.readers.documents import read_records
+    from input_pipeline.readers.folders import find_files
 
     for path in find_files(inputs):
         for number, record in enumerate(read_records(path), 1):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.readers.decoding import PathLike
+from input_pipeline.io.files import PathLike
 from pangu_jax.evaluation.catalog import ADDED_TASKS, PAPER_TASKS, TASKS
 from pangu_jax.evaluation.run import Options
 from pangu_jax.evaluation.splits import MissingTaskError, Split, load_split

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from etils import epath
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import as_path, exists, find_files, identity
-from input_pipeline.readers.decoding import PathLike
+from input_pipeline.io.files import PathLike, as_path, exists, identity
+from input_pipeline.readers.folders import find_files
 from pangu_jax.evaluation.item import Item
 from pangu_jax.evaluation.metrics import PASSAGE_ACCURACY
 from pangu_jax.evaluation.task import Task

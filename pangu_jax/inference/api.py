@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.readers.decoding import PathLike
+from input_pipeline.io.files import PathLike
 from pangu_jax.inference.decoder import Decoder
 from pangu_jax.inference.devices import choose_kernels, spread
 from pangu_jax.inference.engine import Engine

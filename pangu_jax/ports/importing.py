@@ -6,8 +6,7 @@ from etils import epath
 
 from ascend_bridge.runner.folder import PLAN
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import as_path, exists
-from input_pipeline.readers.decoding import PathLike
+from input_pipeline.io.files import PathLike, as_path, exists
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.ports.huggingface import read_hf
 from pangu_jax.ports.megatron import read_megatron

@@ -10,9 +10,8 @@ import numpy as np
 from etils import epath
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import identity
+from input_pipeline.io.files import PathLike, identity
 from input_pipeline.io.storage import make_folder
-from input_pipeline.readers.decoding import PathLike
 from input_pipeline.tokenizer.tokenizer import FILE_NAME as TOKENIZER
 from pangu_jax.storage import model_folder, run_folder
 from pangu_jax.storage.model_folder import StoredModel, open_model, split_step

@@ -7,10 +7,9 @@ import safetensors.numpy
 from etils import epath
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import exists, identity
+from input_pipeline.io.files import PathLike, exists, identity
 from input_pipeline.io.output import write_whole
 from input_pipeline.io.tensor_file import TensorFile
-from input_pipeline.readers.decoding import PathLike
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.storage.base_model import find_base, fingerprint
 from pangu_jax.storage.manifest import FORMAT_VERSION

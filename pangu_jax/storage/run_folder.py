@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from input_pipeline.dataset.rows import Reading
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import as_path, is_remote
+from input_pipeline.io.files import PathLike, as_path, is_remote
 from input_pipeline.io.storage import make_folder
-from input_pipeline.readers.decoding import PathLike
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import Config, ParallelConfig
 from pangu_jax.config.overrides import flatten, override

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.readers.decoding import PathLike
+from input_pipeline.io.files import PathLike
 from pangu_jax.config import Config
 from pangu_jax.config.files import checked
 from pangu_jax.config.overrides import flatten, override

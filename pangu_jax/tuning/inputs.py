@@ -8,10 +8,11 @@ from typing import NamedTuple
 from etils import epath
 
 from input_pipeline.dataset.sources import SYNTHETIC, NamedSource
-from input_pipeline.dataset.tfds_format import PREFIX
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import DOCUMENT_SUFFIXES, as_path, exists, find_files, format_suffix, identity
+from input_pipeline.io.files import as_path, exists, identity
+from input_pipeline.readers.folders import DOCUMENT_SUFFIXES, find_files, format_suffix
 from input_pipeline.readers.pairs import holds_pairs
+from input_pipeline.readers.tfds import PREFIX
 from pangu_jax.evaluation.catalog import ADDED_TASKS, PAPER_TASKS
 from pangu_jax.evaluation.item import Item
 from pangu_jax.evaluation.splits import task_files, tuning_split

@@ -10,7 +10,8 @@ import pytest
 from input_pipeline.io.errors import EmptyInputError, UserError
 from input_pipeline.readers import decoding
 from input_pipeline.readers import documents as readers
-from input_pipeline.readers.documents import find_files, read_documents, read_records
+from input_pipeline.readers.documents import read_documents, read_records
+from input_pipeline.readers.folders import find_files
 from tests.commands import ROOT
 from tests.input_pipeline.texts import ESSAYS, SAMPLE, SENTENCES, json_lines, made_up, write_texts
 

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 from etils import epath
 
-from input_pipeline.corpus.sources import read_items
+from input_pipeline.corpus.inputs import read_items
 from input_pipeline.io.errors import StorageError
 from tests.input_pipeline.corpus.made_up import build, page, prose, records, texts, warc_record, write_warc
 

@@ -1,9 +1,9 @@
-"""TensorFlow Datasets without TensorFlow: writing prepared documents, and reading others' text."""
+"""Reading the text of a TensorFlow Datasets data set, without TensorFlow."""
 
 import functools
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,61 +12,18 @@ from etils import epath
 
 from input_pipeline.io.errors import EmptyInputError, UserError
 from input_pipeline.io.files import as_path, is_remote
-from input_pipeline.io.output import scratch_folder, whole_file, write_whole
+from input_pipeline.io.output import scratch_folder
 from input_pipeline.io.storage import open_file
 from input_pipeline.readers.documents import Document, OnBad
 
 PREFIX = "tfds://"
-_NAME = "documents"
-RECORDS_PREFIX = f"{_NAME}-train.array_record-"
-
-
-def records_name(index: int, count: int) -> str:
-    digits = max(5, len(str(count)))
-    return f"{RECORDS_PREFIX}{index:0{digits}d}-of-{count:0{digits}d}"
-
-
-def write_records(path: epath.Path, documents: Iterable[bytes]) -> None:
-    from array_record.python.array_record_module import ArrayRecordWriter
-    from tensorflow_datasets.proto import tf_example_pb2
-
-    # One message, refilled, is many times faster than `features.serialize_example`.
-    example = tf_example_pb2.Example()
-    value = example.features.feature["ids"].bytes_list.value
-    value.append(b"")
-    with whole_file(path) as draft:
-        try:
-            writer = ArrayRecordWriter(str(draft), "group_size:1,uncompressed")
-            for ids in documents:
-                value[0] = ids
-                writer.write(example.SerializeToString())
-            writer.close()
-        except RuntimeError as error:  # how it reports a full disk
-            raise OSError(str(error).split(";")[0]) from None
-
-
-def write_metadata(folder: epath.Path, dtype: np.dtype, record_counts: Sequence[int], size: int) -> None:
-    tfds = _tfds()
-    ids = tfds.features.Tensor(shape=(None,), dtype=dtype.type, encoding="bytes")
-    with scratch_folder() as scratch:
-        info = tfds.core.DatasetInfo(
-            builder=tfds.core.DatasetIdentity(_NAME, tfds.core.Version("1.0.0"), str(scratch), __name__),
-            description="Whole documents as ids of tokenizer.model, each closed by the end token.",
-            features=tfds.features.FeaturesDict({"ids": ids}),
-            disable_shuffling=True,
-        )
-        info.set_file_format("array_record")
-        info.set_splits(tfds.core.SplitDict([tfds.core.SplitInfo("train", list(record_counts), size)]))
-        info.write_to_directory(scratch)
-        for file in scratch.iterdir():
-            write_whole(folder / file.name, file.read_bytes())
 
 
 def open_text_data_set(
     name: str,
 ) -> tuple[list[epath.Path], Callable[[epath.Path, OnBad], Iterator[Document]]]:
     """The files of `tfds://NAME[@SPLIT]`, which must be built already, and the function that reads one."""
-    tfds = _tfds()
+    tfds = load_tfds()
     data_set, _, split = name.removeprefix(PREFIX).partition("@")
     root = os.environ.get("TFDS_DATA_DIR") or str(Path.home() / "tensorflow_datasets")
     try:
@@ -130,7 +87,7 @@ def _tf_records(path: epath.Path) -> Iterator[bytes]:
             yield record[:length]
 
 
-def _tfds() -> Any:
+def load_tfds() -> Any:
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core import read_only_builder  # noqa: F401
     from tensorflow_datasets.core.utils import gcs_utils

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from input_pipeline.dataset import tfds_format
-from input_pipeline.dataset.hash_table import ENTRY, hash_of
+from input_pipeline.dataset import tfds_writer
+from input_pipeline.dataset.hash_index import ENTRY, hash_of
 from input_pipeline.dataset.prepared import SHARDS, Shard, token_dtype
 from input_pipeline.io.files import as_path
 from input_pipeline.io.grouping import in_groups
@@ -106,10 +106,10 @@ class Group:
                 shards.append(Shard(name, len(index), len(tokens)))
                 yield from _documents(tokens, index)
 
-        # A marker of other text must not outlive its records. One of this text is another run's, and stays.
+        # Delete a stale marker before its records are replaced. A matching one is a concurrent run's.
         if self.marker.exists() and self.finished([self.marker.name]) is None:
             self.marker.unlink(missing_ok=True)
-        tfds_format.write_records(self.records, documents())
+        tfds_writer.write_records(self.records, documents())
         marker = {"name": self.name, "version": self.version, "shards": shards}
         write_whole(self.marker, json.dumps(marker).encode())
 
@@ -134,7 +134,7 @@ def make_groups(files: Sequence[TextFile], out: epath.Path, tokenizer: Tokenizer
             files=run,
             tokenizer=tokenizer,
             version=signature([file.version for file in run], tokenizer.hash),
-            records=out / tfds_format.records_name(number, len(runs)),
+            records=out / tfds_writer.records_name(number, len(runs)),
             marker=out / SHARDS / f"group-{number:05d}-of-{len(runs):05d}.json",
         )
         for number, run in enumerate(runs)

@@ -10,7 +10,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.readers.documents import find_files, read_documents
+from input_pipeline.readers.documents import read_documents
+from input_pipeline.readers.folders import find_files
 from input_pipeline.readers.text_files import find_text_files
 from input_pipeline.tokenizer import vocabulary
 from input_pipeline.tokenizer.bulk_bpe import BulkBpe

@@ -15,7 +15,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from etils import epath
 from sentencepiece import sentencepiece_model_pb2
 
-from input_pipeline.dataset import groups, hash_table
+from input_pipeline.dataset import file_groups, hash_index
 from input_pipeline.dataset import prepare as prepare_module
 from input_pipeline.dataset.prepare import prepare
 from input_pipeline.dataset.prepared import Prepared
@@ -38,8 +38,8 @@ def contents(folder):
 @pytest.fixture
 def texts(tmp_path, monkeypatch):
     """Four groups of several shards each, in `tmp_path / "text"`."""
-    monkeypatch.setattr(groups, "SHARD_CHARACTERS", 2000)
-    monkeypatch.setattr(groups, "_MIN_GROUP_BYTES", 1)
+    monkeypatch.setattr(file_groups, "SHARD_CHARACTERS", 2000)
+    monkeypatch.setattr(file_groups, "_MIN_GROUP_BYTES", 1)
     for number in range(4):
         write_texts(tmp_path / "text" / f"{number}.jsonl", made_up(80, seed=number))
     return [text for number in range(4) for text in made_up(80, seed=number)]
@@ -96,7 +96,7 @@ def test_runs_that_prepare_the_same_folder_at_once_all_get_it(tmp_path, texts, s
 
 
 def test_processes_make_the_same_data_set_as_threads(tmp_path, texts, sample_tokenizer, monkeypatch, encoded):
-    monkeypatch.setattr(prepare_module, "BYTES_A_PROCESS", 1)
+    monkeypatch.setattr(prepare_module, "BYTES_PER_PROCESS", 1)
     monkeypatch.setattr(prepare_module, "usable_cores", lambda: 2)
     spawned = run(tmp_path / "text", tmp_path / "processes", sample_tokenizer, may_spawn=True)
     assert not encoded
@@ -104,7 +104,7 @@ def test_processes_make_the_same_data_set_as_threads(tmp_path, texts, sample_tok
 
 
 def test_an_interrupted_run_goes_on_from_its_shards(tmp_path, texts, sample_tokenizer, monkeypatch, encoded):
-    written, write = [], groups.write_whole
+    written, write = [], file_groups.write_whole
 
     def write_until_interrupted(path, data):
         if len(written) == 13:
@@ -113,9 +113,9 @@ def test_an_interrupted_run_goes_on_from_its_shards(tmp_path, texts, sample_toke
         write(path, data)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(groups, "write_whole", write_until_interrupted)
+        patch.setattr(file_groups, "write_whole", write_until_interrupted)
         run(tmp_path / "text", tmp_path / "out", sample_tokenizer)
-    done = sum(path.stat().length // hash_table.ENTRY.itemsize for path in written if path.suffix == ".index")
+    done = sum(path.stat().length // hash_index.ENTRY.itemsize for path in written if path.suffix == ".index")
     assert done % 80 and done > 80  # in the middle of the second file
     encoded.clear()
     assert (
@@ -233,15 +233,15 @@ def test_an_existing_tfds_data_set_is_read_by_name(tmp_path, monkeypatch, sample
 
 
 @pytest.mark.parametrize("distinct", [3, 500, 10**6])
-def test_the_hash_table_finds_every_copy(tmp_path, monkeypatch, distinct):
-    monkeypatch.setattr(hash_table, "BLOCK", 4)
-    monkeypatch.setattr(hash_table, "_ENTRIES_IN_MEMORY", 500)
+def test_the_hash_index_finds_every_copy(tmp_path, monkeypatch, distinct):
+    monkeypatch.setattr(hash_index, "BLOCK", 4)
+    monkeypatch.setattr(hash_index, "_ENTRIES_IN_MEMORY", 500)
     draw = np.random.default_rng(0)
     hashes = draw.integers(2**64, size=distinct, dtype=np.uint64)
-    entries = np.zeros(3001, hash_table.ENTRY)
+    entries = np.zeros(3001, hash_index.ENTRY)
     entries["hash"], entries["start"] = draw.choice(hashes, len(entries)), range(len(entries))
-    hash_table.write_table(epath.Path(tmp_path), np.array_split(entries, 7), len(entries))
-    table = hash_table.HashTable(epath.Path(tmp_path), len(entries))
+    hash_index.write_index(epath.Path(tmp_path), np.array_split(entries, 7), len(entries))
+    table = hash_index.HashIndex(epath.Path(tmp_path), len(entries))
     np.testing.assert_array_equal(table.read(0, 9999)["hash"], np.sort(entries["hash"]))
     for count in (0, 1, 40, 3001):
         wanted = np.unique(np.concatenate([entries["hash"][:count], hashes[: count // 2] + np.uint64(1)]))
@@ -295,7 +295,7 @@ def write_twin(path, texts):
 
 
 def test_two_files_of_one_name_size_and_time_are_told_apart(tmp_path, sample_tokenizer, monkeypatch):
-    monkeypatch.setattr(groups, "_MIN_GROUP_BYTES", 1)
+    monkeypatch.setattr(file_groups, "_MIN_GROUP_BYTES", 1)
     first, second = made_up(20), made_up(20)[::-1]
     for name, texts in (("a", first), ("b", second)):
         write_twin(tmp_path / "text" / name / "part.jsonl", texts)
@@ -327,7 +327,7 @@ def test_a_folder_that_knows_its_input_only_by_name_size_and_time_is_checked_by_
     run(source, tmp_path / "out", sample_tokenizer)
     manifest = json.loads((tmp_path / "out/prepared.json").read_text())
     del manifest["input_hash"]
-    manifest["job"] = groups.signature([("a.jsonl", source.stat().st_size, "0")], sample_tokenizer.hash)
+    manifest["job"] = file_groups.signature([("a.jsonl", source.stat().st_size, "0")], sample_tokenizer.hash)
     (tmp_path / "out/prepared.json").write_text(json.dumps(manifest))
     assert run(source, tmp_path / "out", sample_tokenizer).documents == 5
     with pytest.raises(UserError, match="other text"):

@@ -1,6 +1,5 @@
 """The items of an input file: pages, WARC and WET records, EPUB chapters, and whatever `prepare` reads."""
 
-import logging
 import posixpath
 import zipfile
 import zlib
@@ -14,31 +13,19 @@ from input_pipeline.corpus.drop import Drop
 from input_pipeline.corpus.items import Chapter, Item, Page, looks_like_html, too_large
 from input_pipeline.corpus.warc import read_warc
 from input_pipeline.io.errors import EmptyInputError, StorageError, UserError
-from input_pipeline.io.files import DOCUMENT_SUFFIXES, as_path, find_files, format_suffix
 from input_pipeline.io.storage import open_file
 from input_pipeline.readers.decoding import open_bytes
 from input_pipeline.readers.documents import read_documents
+from input_pipeline.readers.folders import DOCUMENT_SUFFIXES, find_files, format_suffix
 
 PAGE_SUFFIXES = (".html", ".htm", ".shtml", ".xhtml")
 ARCHIVE_SUFFIXES = (".warc", ".wet")
 SUFFIXES = (*PAGE_SUFFIXES, *ARCHIVE_SUFFIXES, ".epub", *DOCUMENT_SUFFIXES)
 
-logger = logging.getLogger(__name__)
-
 
 def input_files(path: str) -> list[epath.Path]:
     """The file named, or a folder's readable files. Pages often lack a suffix, so others are looked into."""
-    files = find_files(path, suffixes=None)
-    if not as_path(path).is_dir():
-        return files
-    readable = [file for file in files if _format(file) in SUFFIXES]
-    if not readable:
-        raise UserError(f"{path}: the folder holds no {', '.join(SUFFIXES)} file")
-    if others := sorted(set(files) - set(readable)):
-        logger.warning(
-            "%s: passing over %d files of other kinds, such as %s", path, len(others), others[0].name
-        )
-    return readable
+    return find_files(path, SUFFIXES, format_of=_format)
 
 
 def read_items(path: str, max_page_bytes: int) -> Iterator[Item]:

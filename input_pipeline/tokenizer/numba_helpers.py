@@ -1,4 +1,4 @@
-"""What the compiled encoders share."""
+"""Numba helpers for the BPE encoder and the word segmenter."""
 
 from collections.abc import Sequence
 

@@ -191,7 +191,7 @@ def test_other_hosts_get_the_first_hosts_look_ups_and_validation_rows(open_data,
     with publishing(log.__setitem__):
         first, first_rows = start()
     with monkeypatch.context() as patch, following(log.__getitem__):
-        for name in ("prepared.read_range", "prepared.sizes_in", "hash_table.read_range"):
+        for name in ("prepared.read_range", "prepared.sizes_in", "hash_index.read_range"):
             patch.delattr(f"input_pipeline.dataset.{name}")
         other, other_rows = start()
     np.testing.assert_array_equal(other_rows, first_rows)

@@ -24,7 +24,7 @@ def hash_of(ids: bytes) -> bytes:
     return hashlib.sha256(ids).digest()[:8]
 
 
-def write_table(folder: epath.Path, shards: Iterable[np.ndarray], count: int) -> None:
+def write_index(folder: epath.Path, shards: Iterable[np.ndarray], count: int) -> None:
     """Sorts `count` entries in bounded memory: into files by their hash's first bits, then file by file."""
     bits = (count // _ENTRIES_IN_MEMORY).bit_length()
     lowest = np.array([bucket << (64 - bits) for bucket in range(1, 1 << bits)], np.uint64)
@@ -50,7 +50,7 @@ def write_table(folder: epath.Path, shards: Iterable[np.ndarray], count: int) ->
     write_whole(folder / FENCES, b"".join(fences))
 
 
-class HashTable:
+class HashIndex:
     def __init__(self, folder: epath.Path, count: int) -> None:
         self._table, self._fences, self._count = str(folder / TABLE), str(folder / FENCES), count
 
