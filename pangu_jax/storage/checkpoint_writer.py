@@ -83,7 +83,7 @@ class CheckpointWriter:
                 orbax.save(path, names, custom_metadata={"validation_loss": validation_loss})
         except (UserError, OSError):
             if jax.process_count() == 1 and not self._abandoned.is_set():  # the next try needs the room
-                with suppress(OSError):
+                with suppress(UserError, OSError):
                     self._checkpoints.remove_unfinished()
             raise
         if jax.process_index() == 0:

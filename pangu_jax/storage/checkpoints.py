@@ -7,6 +7,7 @@ to tensors, and neither depends on the plan. Reading single tensors needs neithe
 import fcntl
 import json
 import logging
+import math
 import os
 import weakref
 from collections.abc import Collection, Iterable, Iterator
@@ -20,6 +21,8 @@ from etils import epath
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
+from input_pipeline.io.object_store import client_for
+from input_pipeline.io.storage import make_folder, sizes_in
 from pangu_jax.storage.key_value_store import DamagedError, explaining, new_context, open_database, open_files
 from pangu_jax.storage.zarr_tensor import ZarrTensor
 
@@ -102,7 +105,7 @@ class Checkpoints:
     _unranked: set[int] = field(default_factory=set, compare=False)  # their validation loss is unreadable
 
     def steps(self) -> list[int]:
-        return [step for step in self._begun() if (self.path_of(step) / COMMIT_FILE).exists()]
+        return [step for step in self._begun() if self._is_committed(step)]
 
     def path_of(self, step: int) -> epath.Path:
         return self.path / str(step)
@@ -116,8 +119,8 @@ class Checkpoints:
             raise UserError(f"{self.path.parent} has no checkpoint of step {step}; it has steps {steps}")
         return Checkpoint(self.path_of(steps[-1] if step is None else step))
 
-    def remove_unfinished(self) -> list[int]:
-        unfinished = sorted(set(self._begun()) - set(self.steps()))
+    def remove_unfinished(self, before: float = math.inf) -> list[int]:
+        unfinished = [step for step in self._begun() if step < before and not self._is_committed(step)]
         for step in unfinished:
             _remove(self.path_of(step))
         return unfinished
@@ -133,23 +136,31 @@ class Checkpoints:
                 self._unranked.add(step)
         _, best = min(((loss, step) for step, loss in losses.items() if loss is not None), default=(0, None))
         for step in steps[:-keep]:
-            if step in losses and step != best and _uncommit(self.path_of(step) / COMMIT_FILE):
-                _remove(self.path_of(step))
+            if step in losses and step != best:
+                _uncommit(self.path_of(step) / COMMIT_FILE)
+        self.remove_unfinished(before=max(steps, default=0))  # a later one may be being written
 
     def set_aside_after(self, step: int) -> epath.Path | None:
         """Going back to `step` takes the later checkpoints out of the run, but does not destroy them."""
         if not (later := [other for other in self.steps() if other > step]):
             return None
         aside = self.path.with_name("set_aside")
-        aside /= str(len(list(aside.iterdir())) + 1 if aside.exists() else 1)
-        aside.mkdir(parents=True)
-        for other in reversed(later):
-            self.path_of(other).rename(aside / str(other))
+        aside /= str(1 + max((int(name) for name in sizes_in(aside) if name.isdecimal()), default=0))
+        make_folder(aside)
+        for folder in map(self.path_of, reversed(later)):
+            if is_remote(folder):  # a store cannot rename
+                client_for(folder).copy(f"{folder}/", f"{aside / folder.name}/", recursive=True)
+                _uncommit(folder / COMMIT_FILE)
+                _remove(folder)
+            else:
+                folder.rename(aside / folder.name)
         return aside
 
+    def _is_committed(self, step: int) -> bool:
+        return (self.path_of(step) / COMMIT_FILE).exists()
+
     def _begun(self) -> list[int]:
-        folders = self.path.iterdir() if self.path.exists() else ()
-        return sorted(int(folder.name) for folder in folders if folder.name.isdecimal())
+        return sorted(int(name) for name in sizes_in(self.path) if name.isdecimal())
 
 
 @contextmanager
@@ -167,20 +178,19 @@ def _validation_loss(checkpoint: epath.Path) -> float | None:
         return None if loss is None else float(loss)
 
 
-def _uncommit(commit_file: epath.Path) -> bool:
-    """The first step of a removal, so that half a checkpoint never counts. False if a reader holds it."""
+def _uncommit(commit_file: epath.Path) -> None:
+    """The first step of a removal, so that half a checkpoint never counts. Not while a reader holds it."""
     if is_remote(commit_file):
-        commit_file.unlink()
-        return True
+        commit_file.unlink(missing_ok=True)
+        return
     with Path(commit_file).open("r+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            return False
+            return
         except OSError:  # this file system has no locks
             pass
         commit_file.unlink()
-    return True
 
 
 def _remove(folder: epath.Path) -> None:

@@ -67,6 +67,8 @@ def run_steps(
 
             stop, overdue = any_host(stop_request.is_set, time.monotonic() > next_save)
             is_due = overdue or step % train.checkpoint_every == 0 or step == steps[-1]
+            if stop:
+                logger.info("stopping once step %d is saved", step)
             if stop or is_due or writer.has_failed:
                 monitor.flush()  # raises if the loss is not finite
                 _save(writer, trainer, state, step, validation)
