@@ -10,7 +10,7 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.storage import cache_folder
-from pangu_jax.planning import MEMORY_SHARE_VARIABLES
+from pangu_jax.planning import MEMORY_SHARE_VARIABLES, claim_gpu_memory
 
 GPU_MEMORY_SHARE = 0.95  # JAX's own three quarters would leave out the 13B model on a 16 GiB card
 CACHE_DIR, CACHE_THRESHOLD = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
@@ -41,16 +41,15 @@ def compilation_cache() -> Iterator[None]:
 def start_jax_for_inference() -> None:
     """JAX reads these settings once, as it finds its devices, so they need not stay set."""
     refuse_fork()
-    was_async, sets_share = jax.config.read(ASYNC_DISPATCH), not any(map(os.getenv, MEMORY_SHARE_VARIABLES))
+    was_async, had_share = jax.config.read(ASYNC_DISPATCH), os.getenv(MEMORY_SHARE_VARIABLES[0])
     try:
         # Every step's result is needed at once, so on a CPU a hand-over to another thread only costs time.
         jax.config.update(ASYNC_DISPATCH, False)
-        if sets_share:
-            os.environ[MEMORY_SHARE_VARIABLES[0]] = str(GPU_MEMORY_SHARE)
+        claim_gpu_memory(GPU_MEMORY_SHARE)
         jax.local_devices()
     finally:
         jax.config.update(ASYNC_DISPATCH, was_async)
-        if sets_share:
+        if not had_share:
             os.environ.pop(MEMORY_SHARE_VARIABLES[0], None)
 
 
@@ -58,8 +57,8 @@ def refuse_fork() -> None:
     """A forked process inherits JAX without its threads, and would wait for them for ever."""
     if os.getpid() != _first_process():
         raise UserError(
-            "JAX cannot run in a process that was forked after a model was loaded. Give `generate` or "
-            "`score` a list, or share the model among threads; or take the pool from "
+            "JAX cannot run in a process that was forked after a model was loaded or trained. Give "
+            "`generate` or `score` a list, or share the model among threads; or take the pool from "
             'multiprocessing.get_context("spawn"), and load the model in each worker'
         )
 

@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any, Literal
@@ -135,7 +136,8 @@ class LanguageModel:
             engine.submit(request)
             finished = False
             while not finished:
-                with compilation_cache():
+                # Prefill and the first decode step compile all that later steps need.
+                with compilation_cache() if len(request.tokens) < 2 else nullcontext():
                     engine.step()
                 finished, text = bool(request.finish_reason), request.text
                 if len(text) > sent:

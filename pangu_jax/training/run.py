@@ -20,7 +20,7 @@ from pangu_jax.kernels.choice import Target
 from pangu_jax.model.prompt_vectors import VECTORS
 from pangu_jax.model.weights import stored_shapes
 from pangu_jax.planning import plan_for
-from pangu_jax.runtime import use_compilation_cache
+from pangu_jax.runtime import compilation_cache, refuse_fork
 from pangu_jax.storage.base_model import find_base, keep_base, open_base, warn_if_changed
 from pangu_jax.storage.checkpoint_writer import CheckpointWriter
 from pangu_jax.storage.model_folder import StoredModel
@@ -41,11 +41,12 @@ from partitioning.plan import Plan
 logger = logging.getLogger(__name__)
 
 
+@compilation_cache()
 def train(
     config: Config, workdir: PathLike, *, stop_at: int | None = None, resume_from: int | None = None
 ) -> int:
+    refuse_fork()
     join_cluster()
-    use_compilation_cache()
     drop_unshared_compilation_cache()
     run, first_host = RunFolder(workdir), jax.process_index() == 0
     with preflight.on_every_host("read the run and its data"):

@@ -148,7 +148,8 @@ assert settings() == before
 assert os.listdir(os.environ["PANGU_CACHE"] + "/compiled")
 
 with multiprocessing.get_context("fork").Pool(1) as pool:
-    for call in "model.generate('a')", "model.score('ab')", "pangu_jax.load(sys.argv[1])":
+    afresh = "pangu_jax.load(sys.argv[1])", "pangu_jax.train('tiny', sys.argv[1] + '-run')"
+    for call in "model.generate('a')", "model.score('ab')", *afresh:
         assert 'get_context("spawn")' in pool.apply_async(in_worker, [call]).get(60)
     assert pool.apply_async(in_worker, ["len(model.encode('a'))"]).get(60) == 1
 

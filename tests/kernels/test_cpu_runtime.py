@@ -112,6 +112,14 @@ def test_a_kernel_that_is_wrong_or_cannot_load_is_found(with_program, part, dama
     assert reason in self_test.failure(part)
 
 
+@pytest.mark.slow
+def test_structs_of_another_size_than_the_headers_are_refused(with_program, monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))  # the offsets are compiled in
+    longer = "m.HEADER = m.HEADER.replace('void** rets;', 'void** rets; int added;')"
+    with_program(f"import pangu_jax.kernels.cpu.layout as m; {longer}")
+    assert "not laid out as its header says" in self_test.failure("float32")
+
+
 def test_after_a_crash_xla_serves_with_a_warning(with_program, monkeypatch, caplog):
     runs = with_program("import ctypes; ctypes.string_at(0)")
     monkeypatch.setattr(choice, "LEAST_WEIGHTS_TO_DECODE", 0)

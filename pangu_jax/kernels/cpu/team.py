@@ -6,9 +6,9 @@ from the others' when its own is empty, so a call never waits for a worker that 
 """
 
 import atexit
-import threading
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from threading import Thread
 
 import numpy as np
 from llvmlite import binding
@@ -33,7 +33,7 @@ binding.add_symbol("pangu_team_shared", _shared.ctypes.data)
 shared_address = memory.symbol_address("pangu_team_shared")
 # Unlike an Event, a SimpleQueue holds no lock that Ctrl-C could leave taken.
 _wakeups = [SimpleQueue[None]() for _ in range(min(usable_cores(), MAX_MEMBERS) - 1)]
-_workers: dict[int, threading.Thread] = {}
+_workers: dict[int, Thread] = {}
 _shared[MEMBERS // 8] = len(_wakeups) + 1
 
 
@@ -54,8 +54,8 @@ def wake() -> None:
     for member, wakeup in enumerate(_wakeups, 1):
         if member not in _workers or not _workers[member].is_alive():
             _poll(member, 0)  # compiles it, on this thread
-            _workers[member] = threading.Thread(target=_worker_loop, args=(member, wakeup), daemon=True)
-            _workers[member].start()
+            _workers[member] = thread = Thread(target=_worker_loop, args=(member, wakeup), daemon=True)
+            thread.start()
         if wakeup.empty():
             wakeup.put(None)
 
