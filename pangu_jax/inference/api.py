@@ -9,6 +9,7 @@ from itertools import chain, pairwise
 from typing import Any, Literal
 
 import numpy as np
+from jax.core import eval_context
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import PathLike
@@ -30,6 +31,7 @@ MAX_STREAMS = 128
 class LanguageModel:
     """Generates and scores. Keyword settings are the fields of `Settings`. Threads may share one."""
 
+    @eval_context()  # as in `Engine`, for the sake of JAX's state after an interrupt
     def __init__(
         self,
         model: PathLike | StoredModel,

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 from jax import Array
+from jax.core import eval_context
 
 from pangu_jax.inference import sampler
 from pangu_jax.inference.batch import Batch, bucket, placeholder
@@ -82,7 +83,8 @@ class Engine:
     def _exclusively(self, work: Callable[[], T]) -> T:
         """Nothing is cleaned up after a failure, as that could be interrupted too. The next call recovers."""
         refuse_fork()
-        with self._lock:
+        # An interrupt inside JAX can leave this thread's current trace unset. `eval_context` restores it.
+        with self._lock, eval_context():
             if not self._is_consistent:
                 self.decoder.reset()
                 self._pending.clear()

@@ -1,6 +1,7 @@
 """A loaded model survives exceptions and interrupts, and leaves the process as it found it."""
 
 import gc
+import itertools
 import subprocess
 import sys
 import threading
@@ -85,6 +86,22 @@ def test_the_next_answer_is_right_after_an_interrupt_at_any_moment(kernels, step
         assert_same(CALLS[name](model), expected[name])
         assert begun + "".join(bystander) == bystander_text
     assert_same(on_another_thread(lambda: CALLS["generate"](model)), expected["generate"])  # no lock is held
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_recovery_may_be_interrupted_at_every_moment():
+    model, expected = pangu_jax.load(STORED, streams=1), models.logprobs(STORED, PROMPTS[0])
+    (engine,) = model.engines
+    for moment in itertools.count(1):
+        with pytest.raises(KeyboardInterrupt):
+            engine._exclusively(interrupt)
+        with suppress(KeyboardInterrupt), at_moment(moment, interrupt) as reached:
+            engine.step()
+        np.testing.assert_allclose(model.score(PROMPTS[0]).logprobs, expected, atol=2e-5)
+        if reached[0] < moment:
+            break
+    assert moment > 100
 
 
 def on_another_thread(call):
