@@ -4,15 +4,14 @@ Staged shards lie in `DIR/.unfinished/` until the report is written, and a resta
 """
 
 import contextlib
+import fcntl
 import itertools
 import logging
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 import orjson
 from etils import epath
 
@@ -202,16 +201,16 @@ def _claimed(folder: epath.Path, settings: dict[str, Any]) -> Iterator[Path]:
     work = folder / WORK
     make_folder(work)
     with contextlib.ExitStack() as stack:
-        if is_remote(folder):
-            spill = stack.enter_context(scratch_folder())
-        else:
+        if not is_remote(folder):
             try:
-                stack.enter_context(filelock.FileLock(work / "lock", blocking=False))
-            except filelock.Timeout:
+                fcntl.flock(
+                    stack.enter_context(Path(work / "lock").open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB
+                )
+            except BlockingIOError:
                 raise UserError(f"{folder}: another run is writing here") from None
-            spill = Path(work / "spill")
-            shutil.rmtree(spill, ignore_errors=True)
-            spill.mkdir()
+            except OSError:  # no locks here, as in an object store; a second run would write the same shards
+                pass
+        spill = stack.enter_context(scratch_folder(work))
         if finished := sum(name.endswith(".passed") for name in sizes_in(work)):
             logger.info("going on from %d finished shards", finished)
         write_whole(work / "job.json", orjson.dumps({"format": FORMAT, "settings": settings}))

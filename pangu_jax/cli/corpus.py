@@ -28,7 +28,6 @@ CORPUS_MODULES = (
     "ahocorasick_rs",
     "xxhash",
     "zstandard",
-    "filelock",
 )
 
 logger = logging.getLogger(__name__)

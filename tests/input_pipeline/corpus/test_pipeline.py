@@ -1,10 +1,11 @@
+import errno
+import fcntl
 import json
 import os
 import subprocess
 import sys
 import time
 
-import filelock
 import psutil
 import pytest
 
@@ -156,8 +157,19 @@ def test_a_folder_is_never_overwritten(tmp_path):
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
     (tmp_path / "out/.unfinished").mkdir(parents=True)
-    with filelock.FileLock(tmp_path / "out/.unfinished/lock"), pytest.raises(UserError, match="another run"):
+    with (tmp_path / "out/.unfinished/lock").open("w") as lock, pytest.raises(UserError, match="another run"):
+        fcntl.flock(lock, fcntl.LOCK_EX)
         build(tmp_path / "out", write_jsonl(tmp_path / "in.jsonl", [prose(1)]))
+
+
+def test_without_flock_a_crash_on_another_node_does_not_lock_the_folder(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    (tmp_path / "out/.unfinished").mkdir(parents=True)
+    (tmp_path / "out/.unfinished/lock").write_text("1\nanother-node\n")
+    assert build(tmp_path / "out", write_jsonl(tmp_path / "in.jsonl", [prose(1)]))["kept"] == 1
 
 
 def test_wholly_unreadable_input_fails_and_can_be_mended(tmp_path):

@@ -24,6 +24,17 @@ def write():
 with drafts_removed_on_sigterm():
     thread = threading.Thread(target=write); thread.start(); thread.join()
 """,
+    "worker": """
+from input_pipeline.io.workers import process_pool
+task = f'''
+import time
+from input_pipeline.io.output import epath, whole_file
+with whole_file(epath.Path({str(out)!r})) as draft:
+    draft.write_text('half'); print(flush=True); time.sleep(600)
+'''
+with process_pool(1) as pool:
+    pool.submit(exec, task, {}).result()
+""",
     "moving": """
 out.mkdir()
 rename = pathlib.Path.rename
@@ -59,12 +70,13 @@ def write_folder(out):
         (draft / "manifest").write_text("new")
 
 
-@pytest.mark.parametrize("kind", ["file", "folder", "thread"])
+@pytest.mark.parametrize("kind", ["file", "folder", "thread", "worker"])
 def test_sigterm_removes_the_draft(tmp_path, kind):
     with paused_writer(kind, tmp_path / "out") as process:
         assert names(tmp_path)
         process.terminate()
         assert process.wait() == -signal.SIGTERM
+        process.stdout.read()  # which a worker holds open until it has ended too
     assert names(tmp_path) == []
 
 
