@@ -10,7 +10,8 @@ import numpy as np
 from etils import epath
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import PathLike, identity
+from input_pipeline.io.files import PathLike, identity, is_remote
+from input_pipeline.io.object_store import client_for
 from input_pipeline.io.storage import make_folder
 from input_pipeline.tokenizer.tokenizer import FILE_NAME as TOKENIZER
 from pangu_jax.storage import model_folder, run_folder
@@ -79,12 +80,18 @@ def keep_base(base: Base, run: RunFolder, replace: bool) -> None:
     find_base(base, [base.location])  # before an earlier copy goes
     run.base.rmtree(missing_ok=True)
     for file in (*files, *folder.glob(TOKENIZER), folder / manifest):  # the manifest makes it count
-        target = run.base / file.relative_to(folder)
-        make_folder(target.parent)
-        try:
-            os.link(os.path.realpath(file), target)
-        except OSError:
-            file.copy(target)
+        _link_or_copy(file, run.base / file.relative_to(folder))
+
+
+def _link_or_copy(file: epath.Path, target: epath.Path) -> None:
+    make_folder(target.parent)
+    if is_remote(file) and is_remote(target) and client_for(file) is client_for(target):
+        client_for(file).cp_file(str(file), str(target))  # within the store
+        return
+    try:
+        os.link(os.path.realpath(file), target)
+    except OSError:
+        file.copy(target)
 
 
 def _files_under(path: epath.Path) -> list[epath.Path]:

@@ -2,9 +2,9 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import jax
@@ -29,6 +29,10 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 logging.getLogger("absl").addFilter(_is_news)
+
+
+class SaveError(UserError):
+    """A save failed, and every host is ready for another. The first host always learns of it."""
 
 
 class CheckpointWriter:
@@ -72,20 +76,43 @@ class CheckpointWriter:
                 self._abandoned.set()
 
     def _save(self, step: int, tensors: dict[str, Any], validation_loss: float | None) -> None:
+        path, failures = self._checkpoints.path_of(step), []
+        shards = ShardWriter(path, self._abandoned)
+
+        @contextmanager
+        def noting_failure() -> Iterator[None]:
+            """A host that raised now would leave the others waiting at Orbax's next barrier."""
+            try:
+                yield
+            except (UserError, OSError) as error:
+                if self._abandoned.is_set():
+                    raise
+                failures.append(error)
+
+        class Commit(ocp.path.atomicity.CommitFileTemporaryPath):
+            """A commit file, and no rename, marks the end: that works on disks and object stores alike."""
+
+            async def finalize(self) -> None:
+                with noting_failure():
+                    if not failures:
+                        shards.merge()  # which fails if another host did
+                        await super().finalize()
+
         self._before_each()
-        path = self._checkpoints.path_of(step)
-        shards, names = (
-            ShardWriter(path, self._abandoned),
-            ocp.args.PyTreeSave(dict.fromkeys(tensors, _Leaf())),
-        )
+        names = ocp.args.PyTreeSave(dict.fromkeys(tensors, _Leaf()))
         try:
-            with closing(_checkpointer(lambda: shards.write(tensors), shards.merge)) as orbax:
+            with closing(_checkpointer(noting_failure()(lambda: shards.write(tensors)), Commit)) as orbax:
                 orbax.save(path, names, custom_metadata={"validation_loss": validation_loss})
-        except (UserError, OSError):
-            if jax.process_count() == 1 and not self._abandoned.is_set():  # the next try needs the room
+        except (UserError, OSError) as error:
+            failures.append(error)
+            if jax.process_count() > 1 or self._abandoned.is_set():
+                raise failures[0] from None
+        if failures:
+            if jax.process_index() == 0:
                 with suppress(UserError, OSError):
-                    self._checkpoints.remove_unfinished()
-            raise
+                    self._checkpoints.remove_unfinished()  # the next try needs the room
+            error = failures[0]
+            raise SaveError(str(error) if isinstance(error, UserError) else f"cannot write {path}: {error}")
         if jax.process_index() == 0:
             self._pruner.submit(self._prune)
 
@@ -115,16 +142,13 @@ class _Handler(ocp.type_handlers.NumpyHandler):
         return [(0, 0)] * len(values)  # only for Orbax's statistics
 
 
-def _checkpointer(write: Callable[[], None], before_commit: Callable[[], None]) -> ocp.AsyncCheckpointer:
+def _checkpointer(write: Callable[[], None], commit: type) -> ocp.AsyncCheckpointer:
     registry = ocp.type_handlers.create_type_handler_registry((_Leaf, _Handler(write)))
     # With the hosts named, Orbax's barriers use the coordinator. On the devices they would cross the steps'.
     hosts = ocp.options.MultiprocessingOptions(active_processes=set(range(jax.process_count())))
     return ocp.AsyncCheckpointer(
         ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True, type_handler_registry=registry),
-        async_options=ocp.options.AsyncOptions(
-            SAVE_SECONDS, post_finalization_callback=before_commit, create_directories_asynchronously=False
-        ),
+        async_options=ocp.options.AsyncOptions(SAVE_SECONDS, create_directories_asynchronously=False),
         multiprocessing_options=hosts,
-        # A commit file, and no rename, marks the end: that works on disks and object stores alike.
-        temporary_path_class=ocp.path.atomicity.CommitFileTemporaryPath,
+        temporary_path_class=commit,
     )

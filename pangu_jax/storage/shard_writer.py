@@ -61,7 +61,8 @@ class ShardWriter:
             self._commit(transaction)
             if (found := len(whole.list().result())) != self._expected_keys:
                 raise UserError(
-                    f"cannot finish {self._path}: host 0 sees {found:,} of its {self._expected_keys:,} parts"
+                    f"{self._path}: host 0 sees {found:,} of its {self._expected_keys:,} parts; "
+                    "another host's output may say why"
                 )
 
     def _stage(self, database: Any, name: str, tensor: Blocks) -> None:

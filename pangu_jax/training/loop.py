@@ -10,15 +10,14 @@ import numpy as np
 
 from input_pipeline.dataset.rows import Rows
 from input_pipeline.dataset.training_data import TrainingData
-from input_pipeline.io.errors import UserError
-from pangu_jax.storage.checkpoint_writer import CheckpointWriter
+from pangu_jax.storage.checkpoint_writer import CheckpointWriter, SaveError
 from pangu_jax.training.monitor import Monitor
 from pangu_jax.training.optimizer import learning_rate
 from pangu_jax.training.preflight import on_every_host
 from pangu_jax.training.saved_state import to_tensors
 from pangu_jax.training.step import Trainer, TrainState
 from pangu_jax.training.stopping import StopRequest
-from partitioning.hosts import AnyHost
+from partitioning.hosts import AnyHost, from_all_hosts
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ def run_steps(
     writer: CheckpointWriter,
     stop_request: StopRequest,
 ) -> tuple[int, TrainState]:
-    """Trains until the last of `steps` or a request to stop, and saves. Returns where it got to."""
+    """Trains until the last of `steps` or a request to stop. Returns the step and state that it saved."""
     config, placement = trainer.config, trainer.placement
     train, seq_len = config.train, config.model.seq_len
     assert train.steps is not None
@@ -65,34 +64,34 @@ def run_steps(
             if len(validation_rows.ids) and (step % train.eval_every == 0 or step == train.steps):
                 validation = monitor.flush(partial(validate, state))
 
-            stop, overdue = any_host(stop_request.is_set, time.monotonic() > next_save)
-            is_due = overdue or step % train.checkpoint_every == 0 or step == steps[-1]
+            stop, overdue = any_host(stop_request.is_set, time.monotonic() > next_save or writer.has_failed)
             if stop:
                 logger.info("stopping once step %d is saved", step)
-            if stop or is_due or writer.has_failed:
+            if stop or overdue or step % train.checkpoint_every == 0 or step == steps[-1]:
                 monitor.flush()  # raises if the loss is not finite
-                _save(writer, trainer, state, step, validation)
+                is_retry = _has_failed(writer)  # the wait also means that a host never holds two copies
+                writer.save(step, to_tensors(trainer, state), validation)
+                if is_retry:  # a second failure ends the run now, not after more steps that cannot be saved
+                    writer.wait()
                 next_save = time.monotonic() + train.checkpoint_minutes * 60
                 monitor.restart_timer()
             if stop:
                 break
+        if from_all_hosts([_has_failed(writer)]).any():
+            writer.save(step, to_tensors(trainer, state), validation)
+            with on_every_host("save"):
+                writer.wait()
     return step, state
 
 
-def _save(
-    writer: CheckpointWriter, trainer: Trainer, state: TrainState, step: int, loss: float | None
-) -> None:
-    failed = False
+def _has_failed(writer: CheckpointWriter) -> bool:
+    """Waits for the last save."""
     try:
-        writer.wait()  # so that the host never holds two copies
-    except (UserError, OSError) as error:
-        if jax.process_count() > 1:  # the other hosts are still waiting for this one's share
-            raise
-        logger.warning("%s; trying again with step %d", error, step)
-        failed = True
-    writer.save(step, to_tensors(trainer, state), loss)
-    if failed:  # a second failure ends the run now, and not after more steps that cannot be saved
         writer.wait()
+    except SaveError as error:
+        logger.warning("%s; trying again", error)
+        return True
+    return False
 
 
 def validation_loss(trainer: Trainer, state: TrainState, rows: Rows) -> float:

@@ -99,7 +99,6 @@ def train(
         reached = start
         if steps := range(start + 1, end + 1):
             reached, state = run_steps(trainer, state, data, steps, monitor, writer, stop_request)
-        writer.wait()
         more = "; run the same command to go on" if reached < last else ""
         logger.info("saved step %d of %d in %s%s", reached, last, run.path, more)
         with preflight.on_every_host("go on training"):

@@ -1,5 +1,6 @@
 """Two real processes on loopback, each with two devices."""
 
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,7 +10,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from tests.commands import command_line, environment
+from tests.commands import ROOT, command_line, environment
 from tests.runs import flags, losses, metrics, saved_steps, stored
 
 pytestmark = pytest.mark.slow
@@ -24,15 +25,17 @@ ROWS_A_HOST = {"parallel__data": 4, "parallel__optimizer_shard": True}
 
 @pytest.fixture
 def launch():
-    def launch(*args, second=()):
+    def launch(*args, second=(), program=None):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         hosts = []
         for rank in (0, 1):
             place = ["--num_processes=2", f"--process_id={rank}"]
             line = command_line(*args, f"--coordinator={address}", *place, *(second if rank else ()))
+            if program:
+                line[1:2] = "-c", f"{program}\nimport sys, pangu_jax.cli; pangu_jax.cli.main(sys.argv[1:])"
             pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-            hosts.append(stack.enter_context(subprocess.Popen(line, env=environment(2), **pipes)))
+            hosts.append(stack.enter_context(subprocess.Popen(line, env=environment(2), cwd=ROOT, **pipes)))
             stack.callback(hosts[-1].kill)
         return hosts
 
@@ -41,9 +44,9 @@ def launch():
 
 
 def finish(hosts):
-    for host in hosts:
-        errors = host.communicate(timeout=900)[1]
-        assert host.returncode == 0, errors
+    errors = [host.communicate(timeout=900)[1] for host in hosts]
+    assert [host.returncode for host in hosts] == [0, 0], errors
+    return errors
 
 
 def wait_for(hosts, condition):
@@ -86,6 +89,33 @@ def test_a_lost_host_stops_the_other_and_a_signal_stops_both_and_neither_changes
     finish(launch(*flags(whole, **endless, train__checkpoint_every=10**6), f"--stop_at={reached}"))
     assert metrics(broken) == metrics(whole)
     np.testing.assert_equal(stored(broken), stored(whole))
+
+
+HOST_1_FAILS_TWO_SAVES = """
+import jax
+from pangu_jax.storage.shard_writer import ShardWriter
+write, failing = ShardWriter.write, {"5", "15"}
+
+def failing_once(self, tensors):
+    if jax.process_index() == 1 and self._path.name in failing:
+        failing.remove(self._path.name)
+        raise OSError(5, "Input/output error")
+    write(self, tensors)
+
+ShardWriter.write = failing_once"""
+
+
+def test_a_save_that_fails_on_one_host_and_damage_that_one_finds_cost_no_step(launch, unbroken, tmp_path):
+    command = flags(tmp_path, **ROWS_A_HOST)
+    first, second = finish(launch(*command, program=HOST_1_FAILS_TWO_SAVES))
+    assert first.count("trying again") == second.count("Input/output error; trying again") == 2
+    assert saved_steps(tmp_path)[-2:] == [10, 15]
+    before = stored(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints/15/process_1/d")
+    first, _ = finish(launch(*command))
+    assert "host 1 found" in first and "resuming from step 10" in first
+    np.testing.assert_equal(stored(tmp_path), before)
+    np.testing.assert_allclose(losses(tmp_path), losses(unbroken), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """No signal, housekeeping or damaged file comes between training and its save."""
 
+import itertools
 import logging
 import os
 import shutil
@@ -43,23 +44,20 @@ def before_each(monkeypatch, owner, name, action):
 
 @pytest.fixture
 def signal_during_the_save(monkeypatch):
-    """Sends the signals once the loop has ended, and holds the save back until each has been handled."""
+    """Sends the signals when the loop waits for its last save, which is held back for a while longer."""
 
     def arrange(*numbers):
-        ended, run_steps = threading.Event(), loop.run_steps
+        released, waits = threading.Event(), itertools.count()
 
-        def steps_then_signals(*args):
-            result = run_steps(*args)
-            try:
+        def send_signals(_):
+            if next(waits) == 1:  # the first is before the save
+                threading.Timer(0.3, released.set).start()
                 for number in numbers:
                     assert signal.getsignal(number) not in (signal.SIG_DFL, signal.default_int_handler)
                     os.kill(os.getpid(), number)
-            finally:
-                threading.Timer(0.3, ended.set).start()
-            return result
 
-        monkeypatch.setattr("pangu_jax.training.run.run_steps", steps_then_signals)
-        before_each(monkeypatch, ShardWriter, "write", lambda *_: ended.wait())
+        before_each(monkeypatch, loop, "_has_failed", send_signals)
+        before_each(monkeypatch, ShardWriter, "write", lambda *_: released.wait())
 
     return arrange
 
@@ -141,14 +139,27 @@ def test_a_validation_that_fails_stops_the_run_after_a_save(train_on, tmp_path, 
 
 
 def test_a_save_that_fails_once_is_made_good_by_the_next(train_on, tmp_path, unbroken, monkeypatch, log):
+    failing = {"5", "15"}
+
     def fail(shards, *_):
-        if shards._path.name == "5":
+        if (step := shards._path.name) in failing:
+            failing.remove(step)
             raise OSError(28, "No space left on device")
 
     before_each(monkeypatch, ShardWriter, "merge", fail)
     assert train_on(1, run_config(), tmp_path) == 15
     assert saved_steps(tmp_path)[-2:] == [10, 15] and not (tmp_path / "checkpoints/5").exists()
     assert "No space left" in log.text and metrics(tmp_path) == metrics(unbroken)
+
+
+def test_a_run_that_cannot_save_twice_in_a_row_stops_there(train_on, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    before_each(monkeypatch, ShardWriter, "write", fail)
+    with pytest.raises(UserError, match=r"cannot write \S+/checkpoints/\d+: .*No space left"):
+        train_on(1, run_config(), tmp_path)
+    assert saved_steps(tmp_path) == [] and len(metrics(tmp_path)) <= 10
 
 
 def test_deleting_the_tensorboard_folder_does_not_stop_the_run(train_on, tmp_path, monkeypatch):

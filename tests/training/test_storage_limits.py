@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from input_pipeline.io.errors import UserError
-from tests.commands import refused, succeeds
+from tests.commands import command_line, environment, succeeds
 from tests.runs import flags, metrics, run_config, saved_steps, stored
 
 
@@ -45,9 +45,12 @@ def small_disk(tmp_path):
 def test_a_disk_that_fills_during_a_save_loses_nothing(small_disk, unbroken):
     run, filler = small_disk / "run", small_disk / "filler"
     succeeds(*flags(run), "--stop_at=5")
-    # Enough for the bytes, which is what the first check counts, but not for the blocks of many small files.
-    filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - 400_000))
-    message = refused(*flags(run))
+    command = command_line(*flags(run))
+    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("plan:"))  # past the check for room
+        filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - 50_000))
+        message = process.stderr.read()
+    assert process.returncode == 1 and "Traceback" not in message, message
     assert "No space left" in message and str(run / "checkpoints/10") in message
     assert saved_steps(run) == [5]
     filler.unlink()
