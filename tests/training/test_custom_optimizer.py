@@ -132,6 +132,7 @@ def test_the_model_loads_without_the_config_file_but_the_run_needs_it(lion, tmp_
             here("export", "--to=ascend", f"--out={tmp_path / 'out'}", *flags)
 
 
+@pytest.mark.slow
 def test_state_of_any_number_type_resumes_exactly(tmp_path):
     file = config_file(tmp_path, "optax.MultiSteps(optax.lion(rate, mu_dtype='bfloat16'), 2)")
     for run, stop in (("whole", 6), ("broken", 3), ("broken", 6)):
@@ -142,6 +143,7 @@ def test_state_of_any_number_type_resumes_exactly(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_masks_and_norms_see_one_layer_at_a_time():
     def lamb(rate):
         return optax.lamb(rate, weight_decay=0.5, mask=lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree))

@@ -106,13 +106,13 @@ def test_going_back_and_skipping_a_batch(train_on, copy, unbroken):
 
 
 def test_a_loss_that_is_not_finite_is_never_saved_and_the_advice_works(train_on, tmp_path, monkeypatch):
-    rows = TrainingData.rows
+    read = TrainingData.read_ahead
 
-    def poisoned(self, seed, step, *args):
-        batch = rows(self, seed, step, *args)
-        return batch._replace(weights=batch.weights * np.nan) if step == 10 else batch
+    def poisoned(self, seed, steps, *args, **options):
+        for step, batch in zip(steps, read(self, seed, steps, *args, **options), strict=True):
+            yield batch._replace(weights=batch.weights * np.nan) if step == 10 else batch
 
-    monkeypatch.setattr(TrainingData, "rows", poisoned)
+    monkeypatch.setattr(TrainingData, "read_ahead", poisoned)
     with pytest.raises(UserError, match=r"(?s)loss is nan at step 10.*--config\.train\.skip_steps=10"):
         train_on(1, run_config(), tmp_path)
     assert saved_steps(tmp_path) == [5]

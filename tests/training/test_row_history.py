@@ -27,19 +27,21 @@ def texts(tmp_path_factory):
 @pytest.fixture
 def rows_of(train_on, tmp_path, monkeypatch):
     """Trains, and returns the rows that the steps were given."""
-    read, given = TrainingData.rows, {}
+    read, given = TrainingData.read_ahead, {}
 
-    def recorded(self, seed, step, *args):
-        given[step] = read(self, seed, step, *args)
-        return given[step]
+    def recorded(self, seed, steps, *args, **options):
+        for step, rows in zip(steps, read(self, seed, steps, *args, **options), strict=True):
+            given[step] = rows
+            yield rows
 
     def rows_of(name, sources, stop_at=None, **fields):
         given.clear()
         config = run_config(data__sources=",".join(map(str, sources)), train__steps=4, **fields)
         train_on(1, config, tmp_path / name, stop_at=stop_at)
+        assert given
         return [tuple(row) for step in sorted(given) for row in given[step].ids.tolist()]
 
-    monkeypatch.setattr(TrainingData, "rows", recorded)
+    monkeypatch.setattr(TrainingData, "read_ahead", recorded)
     return rows_of
 
 
@@ -47,6 +49,7 @@ def beside(run):
     return {"train__init_from": run, "model__vocab_size": RunFolder(run).read().config.model.vocab_size}
 
 
+@pytest.mark.slow
 def test_a_chain_of_runs_repeats_no_row_whatever_its_seeds_and_mixes(rows_of, texts, tmp_path):
     a, b = texts
     first = rows_of("first", [a, b], model__vocab_size=900)

@@ -39,6 +39,7 @@ def test_a_resume_keeps_the_number_type_and_the_plan_that_were_set(tmp_path, cap
     assert (config_of(tmp_path).train.dtype, config_of(tmp_path).parallel.recompute) == ("float32", None)
 
 
+@pytest.mark.slow
 def test_only_what_the_new_devices_rule_out_is_dropped_and_that_is_said(tmp_path, capsys):
     first = flags(tmp_path, parallel__tensor=2, parallel__recompute="full")
     here(*first, "--stop_at=1", devices=2)
