@@ -1,6 +1,8 @@
 """A change to the model reaches storage by itself, and every port refuses what it cannot represent."""
 
 import dataclasses
+import subprocess
+import sys
 
 import flax.linen as nn
 import numpy as np
@@ -17,6 +19,7 @@ from pangu_jax.ports.megatron import export_megatron
 from pangu_jax.ports.models import require_representable
 from pangu_jax.storage.model_folder import open_model, write_model
 from tests.ascend_bridge.runs import assert_identical, exported
+from tests.commands import ROOT
 from tests.models import SMALL
 from tests.ports.checkpoints import needs_torch
 
@@ -95,3 +98,9 @@ def test_an_added_field_is_refused_by_name_when_it_is_set(default, value, is_ref
             require_representable(config, "the port", names)
     else:
         require_representable(config, "the port", names)
+
+
+def test_storage_and_the_pytorch_ports_do_not_load_the_ascend_bridge():
+    modules = "pangu_jax.storage.prompt_file, pangu_jax.ports.huggingface, pangu_jax.ports.megatron"
+    program = f"import sys, {modules}; print('ascend_bridge' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).strip() == "False"
