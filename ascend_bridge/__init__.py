@@ -1,1 +1,1 @@
-"""Weights, plans and a trainer for MindSpore on Ascend. It takes plain plans and NumPy arrays."""
+"""Weights, plans and a runner for MindSpore on Ascend. It takes plain plans and NumPy arrays."""

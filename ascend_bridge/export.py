@@ -64,9 +64,11 @@ def write_data(
 
 
 def write_runner(out: Path, borrowed: Iterable[Path]) -> None:
-    """`borrowed` are the NumPy-only files of the input pipeline that the runner imports as its own."""
-    (out / "runner").mkdir()
-    for file in (*(HERE / "runner").glob("*.py"), *borrowed):
+    """`borrowed` are files of our other packages that the runner imports as its own."""
+    for file in (HERE / "runner").rglob("*.py"):
+        (out / file.relative_to(HERE)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, out / file.relative_to(HERE))
+    for file in borrowed:
         shutil.copyfile(file, out / "runner" / file.name)
     shutil.copyfile(HERE / "launch.sh", out / "launch.sh")
     (out / "launch.sh").chmod(0o755)

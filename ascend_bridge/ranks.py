@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -95,13 +95,6 @@ def _joined(name: str, placement: Placement, files: Sequence[TensorFile]) -> Laz
 
 def _read_whole(name: str, shape: Shape, layout: Layout, holders: Sequence[TensorFile]) -> np.ndarray:
     whole = np.empty(shape, holders[0].entries[name].dtype)
-    for rank, region in _distinct_regions(layout, shape):
+    for rank, region in layout.distinct_regions(shape):
         holders[rank].read_into(name, whole[region] if region else whole)
     return whole
-
-
-@cache
-def _distinct_regions(layout: Layout, shape: Shape) -> list[tuple[int, tuple[slice, ...]]]:
-    """One rank for each shard, and where that shard goes."""
-    first_holders = {layout.block(rank): rank for rank in reversed(range(layout.ranks))}
-    return [(rank, layout.region(shape, rank)) for rank in sorted(first_holders.values())]

@@ -63,6 +63,31 @@ def random_weights(model: ModelShape) -> dict[str, np.ndarray]:
     return weights
 
 
+def inference_model(model: ModelShape) -> ModelShape:
+    """Two layers of two heads, of the real model's size."""
+    hidden_size = 2 * model.hidden_size // model.num_heads
+    sizes = {"hidden_size": hidden_size, "ffn_size": 2 * hidden_size, "vocab_size": VOCAB_PER_SHARD}
+    return dataclasses.replace(model, num_layers=2, num_heads=2, seq_len=SEQ_LEN, **sizes)
+
+
+def overflowing(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The same function, with keys and values far past float16's range, and queries far below it."""
+    exponents = {".key.": 20, ".query.": -20, ".value.": 20, ".attention_out.kernel": -20}
+    return {
+        name: np.ldexp(x, sum(exponent for part, exponent in exponents.items() if part in name))
+        for name, x in weights.items()
+    }
+
+
+def write_inference_check(
+    out: Path, model: ModelShape, weights: Mapping[str, np.ndarray], ids: np.ndarray, logprobs: np.ndarray
+) -> None:
+    """`logprobs` are JAX's, for `ids[1:]`."""
+    (out / folder.SELF_CHECK).mkdir(exist_ok=True)
+    stored = {**dataclasses.asdict(model), **weights, "ids": ids, "logprobs": logprobs}
+    np.savez(out / folder.INFERENCE_CHECK, allow_pickle=False, **stored)
+
+
 def write_self_check(
     out: Path,
     plan: RunPlan,

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import mindspore as ms
 import numpy as np
 from mindspore import communication, ops
+from mindspore._c_expression import MSContext
 
 from .errors import RunnerError
-from .plan import RunPlan
+from .plan import ASCEND_910, ASCEND_910B, RunPlan
+
+TESTED_VERSIONS = ("2.10.0",)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,30 @@ class Cluster:
         return not self.any(self.any_of_each(*bits) != bits)
 
 
-def join(plan: RunPlan, device: str) -> Cluster:
+def use_device(device: str, untested_version: bool = False) -> None:
+    if ms.__version__ not in TESTED_VERSIONS and not untested_version:
+        raise RunnerError(
+            f"MindSpore {ms.__version__} is untested; install {' or '.join(TESTED_VERSIONS)}, "
+            "or pass --untested_version to rely on the self-check alone"
+        )
+    try:
+        ms.set_device(device)
+    except RuntimeError as error:
+        raise RunnerError(f"MindSpore cannot use {device} here: {str(error).splitlines()[0]}") from None
+    # The first 910 would get O2, the deprecated GE back end.
+    ms.set_context(mode=ms.GRAPH_MODE, jit_config={"jit_level": "O0"})
+
+
+def _require_chip(hardware: str) -> None:
+    """Only the first 910 saturates and lacks bfloat16. Later chips run the 910B's program."""
+    chip = MSContext.get_instance().get_ascend_soc_version()
+    if (right := ASCEND_910 if chip == ASCEND_910 else ASCEND_910B) != hardware:
+        raise RunnerError(
+            f"this export is for {hardware}, but the chip is {chip}; export again with --hardware={right}"
+        )
+
+
+def join(plan: RunPlan, device: str, untested_version: bool = False) -> Cluster:
     parallel = plan.parallel
     if device == "CPU" and (
         parallel.shards_weights or plan.recipe.dtype == "bfloat16" or plan.fused_attention
@@ -44,11 +70,9 @@ def join(plan: RunPlan, device: str) -> Cluster:
         raise RunnerError(
             "on a CPU, MindSpore runs only data parallelism, without bfloat16 or fused attention"
         )
-    try:
-        ms.set_device(device)
-    except RuntimeError as error:
-        raise RunnerError(f"MindSpore cannot use {device} here: {str(error).splitlines()[0]}") from None
-    ms.set_context(mode=ms.GRAPH_MODE)
+    use_device(device, untested_version)
+    if device == "Ascend":
+        _require_chip(plan.hardware)
     started = int(os.environ.get("MS_WORKER_NUM") or os.environ.get("RANK_SIZE") or 1)
     if started != parallel.chips:
         raise RunnerError(f"the plan has {parallel.chips} ranks, but {started} started; use launch.sh")

@@ -18,7 +18,7 @@ from .synthetic import SyntheticTokens
 class Data:
     def __init__(self, export: Path, plan: RunPlan) -> None:
         self.export, self.plan = export, plan
-        with _reading(export / folder.DATA_INDEX) as path:
+        with reading(export / folder.DATA_INDEX) as path:
             index = json.loads(path.read_text())
         self.end_id = index["end_id"]
         self.sources = [
@@ -27,7 +27,7 @@ class Data:
         ]
         # All files are opened now, so that a damaged one cannot stop the run between two saves.
         self.validation = read_rows(export / folder.VALIDATION)
-        with _reading(export / folder.LEARNING_RATES) as path:
+        with reading(export / folder.LEARNING_RATES) as path:
             self.learning_rates = np.load(path)
         if len(self.learning_rates) < plan.recipe.steps:
             raise RunnerError(
@@ -56,12 +56,12 @@ class Data:
     def _tokens(self, file: str | None) -> Tokens:
         if file is None:
             return SyntheticTokens(self.plan.model.vocab_size, self.end_id)
-        with _reading(self.export / file) as path:
+        with reading(self.export / file) as path:
             return np.load(path, mmap_mode="r")
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[Path]:
+def reading(path: Path) -> Iterator[Path]:
     try:
         yield path
     except (ValueError, EOFError, BadZipFile):
@@ -69,7 +69,7 @@ def _reading(path: Path) -> Iterator[Path]:
 
 
 def read_rows(path: Path) -> Rows:
-    with _reading(path), np.load(path) as stored:
+    with reading(path), np.load(path) as stored:
         return Rows(*(stored[field] for field in Rows._fields))
 
 

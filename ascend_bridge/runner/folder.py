@@ -25,6 +25,9 @@ SELF_CHECK, CHECK_WEIGHTS, CHECK_ROWS, CHECK_EXPECTED = (
     "expected.json",
 )
 PROGRESS = "progress.json"
+INFERENCE_PLAN, INFERENCE_CHECK = "inference.json", "self_check/inference.npz"
+TOKENIZER = "tokenizer.model"
+WEIGHTS = "weights.safetensors"  # only in an export for inference, which has no checkpoints
 
 logger = logging.getLogger(__name__)
 

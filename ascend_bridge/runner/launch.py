@@ -1,5 +1,6 @@
 """One host's part of a launch: the self-check and then training, each under msrun."""
 
+import math
 import os
 import signal
 import subprocess
@@ -19,6 +20,10 @@ from .plan import RunPlan
 from .signals import stop_on_signal
 
 POLL_SECONDS = 0.2
+# Hosts may be started by hand, and ranks compile and save at their own pace. It is the most that
+# HCCL_CONNECT_TIMEOUT takes; that one's default is 120, and msrun's is 600.
+TIMEOUT_SECONDS = 7200
+SCHEDULER_GRACE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Host:
             "master_addr": self.master_address,
             "master_port": self.master_port + port_offset,
             "log_dir": logs,
+            "cluster_time_out": _number("MS_TOPO_TIMEOUT", TIMEOUT_SECONDS),
             "join": True,
             "tail_worker_log": self.world_size - 1,
         }
@@ -65,6 +71,8 @@ def launch(export: Path, flags: Sequence[str]) -> None:
     """`flags` go to both jobs."""
     stop = stop_on_signal(abort=lambda: _signal_children(signal.SIGKILL))
     host = Host.from_environment(RunPlan.read(export / folder.PLAN).parallel.chips)
+    for variable in ("HCCL_CONNECT_TIMEOUT", "HCCL_EXEC_TIMEOUT"):
+        os.environ.setdefault(variable, str(TIMEOUT_SECONDS))
     # A self-check has nothing to save. But other hosts go on to training, and learn of a stop only there.
     is_only_host = host.chips == host.world_size
     for number, job in enumerate(("check", "train")):
@@ -85,19 +93,33 @@ def launch(export: Path, flags: Sequence[str]) -> None:
 
 def _wait(process: subprocess.Popen, stop: threading.Event, disposable: bool) -> int:
     """Passes a stop on, again and again, since msrun may not have started its workers yet."""
-    announced = False
+    announced, deadline = False, math.inf
     while process.poll() is None:
         if stop.is_set():
             if not announced and not disposable:
                 print("stopping after a save; a second Ctrl-C does not wait", file=sys.stderr)
             announced = True
             _signal_children(signal.SIGKILL if disposable else signal.SIGTERM)
+        # If a worker fails before it has joined, msrun waits for its scheduler until the cluster's time-out.
+        if _has_workers():
+            deadline = time.monotonic() + SCHEDULER_GRACE_SECONDS
+        elif time.monotonic() > deadline:
+            _signal_children(signal.SIGKILL)
         time.sleep(POLL_SECONDS)
     return process.returncode
 
 
+def _has_workers() -> bool:
+    """msrun starts each worker, and nothing else, in a session of its own."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(ProcessLookupError, psutil.NoSuchProcess):
+            if os.getsid(child.pid) == child.pid and child.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
+
+
 def _signal_children(number: int) -> None:
-    """msrun passes no signal on, and gives each worker a process group of its own."""
+    """msrun passes no signal on."""
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             child.send_signal(number)

@@ -14,9 +14,8 @@ from mindspore.common.initializer import initializer
 from mindspore.ops.operations.nn_ops import FlashAttentionScore
 
 from .layout import Shape
-from .plan import RunPlan
+from .plan import ModelPlan
 
-NORM_EPSILON = 1e-5
 MASKED_SCORE = -1e9
 
 
@@ -24,15 +23,15 @@ def shard(operator: Any, *inputs: Shape) -> Any:
     return operator.shard(inputs)
 
 
-def weight(*shape: int) -> Parameter:
+def weight(*shape: int, dtype: ms.Type = ms.float32) -> Parameter:
     """Allocated only after the compiler has sharded it. The trainer then fills in this rank's shard."""
-    return Parameter(initializer("zeros", shape, ms.float32))
+    return Parameter(initializer("zeros", shape, dtype))
 
 
 class Linear(nn.Cell):
     """Column-parallel; or row-parallel, with its partial sums `reduced_to` that sharding."""
 
-    def __init__(self, plan: RunPlan, inputs: int, outputs: int, reduced_to: Shape | None = None) -> None:
+    def __init__(self, plan: ModelPlan, inputs: int, outputs: int, reduced_to: Shape | None = None) -> None:
         super().__init__()
         data, tensor = plan.parallel.data, plan.parallel.tensor
         by_input, by_output = (tensor, 1) if reduced_to else (1, tensor)
@@ -46,17 +45,17 @@ class Linear(nn.Cell):
 
 
 class Norm(nn.Cell):
-    def __init__(self, plan: RunPlan) -> None:
+    def __init__(self, plan: ModelPlan) -> None:
         super().__init__()
         self.scale, self.bias = weight(plan.model.hidden_size), weight(plan.model.hidden_size)
-        self.norm = shard(ops.LayerNorm(1, 1, NORM_EPSILON), (plan.parallel.data, 1), (1,), (1,))
+        self.norm = shard(ops.LayerNorm(1, 1, plan.recipe.norm_epsilon), (plan.parallel.data, 1), (1,), (1,))
 
     def construct(self, x: Tensor) -> Tensor:
         return ops.cast(self.norm(ops.cast(x, ms.float32), self.scale, self.bias)[0], x.dtype)
 
 
 class Lookup(nn.Cell):
-    def __init__(self, plan: RunPlan, row_split: int = 1) -> None:
+    def __init__(self, plan: ModelPlan, row_split: int = 1) -> None:
         super().__init__()
         self.gather = shard(ops.Gather(), (row_split, 1), (plan.parallel.data, 1))
 
@@ -98,7 +97,7 @@ class Dropout(nn.Cell):
 class AttentionMask(nn.Cell):
     """[B, 1, T, S]: true where a key is in the future or in another document."""
 
-    def __init__(self, plan: RunPlan) -> None:
+    def __init__(self, plan: ModelPlan) -> None:
         super().__init__()
         self.length = length = plan.model.seq_len
         rows = (plan.parallel.data, 1, 1, 1)
@@ -113,7 +112,7 @@ class AttentionMask(nn.Cell):
 
 
 class Attention(nn.Cell):
-    def __init__(self, plan: RunPlan, seed: tuple[int, ...]) -> None:
+    def __init__(self, plan: ModelPlan, seed: tuple[int, ...]) -> None:
         super().__init__()
         model, data, tensor = plan.model, plan.parallel.data, plan.parallel.tensor
         self.length, self.width = model.seq_len, model.hidden_size
@@ -124,37 +123,39 @@ class Attention(nn.Cell):
         self.heads_first = shard(ops.Transpose(), (data, 1, tensor, 1))
         self.scores = shard(ops.BatchMatMul(transpose_b=True), heads, heads)
         self.penalty, self.add = shard(ops.Mul(), rows, ()), shard(ops.Add(), heads, rows)
-        self.softmax = shard(ops.Softmax(-1), heads)
+        self.mask, self.softmax = AttentionMask(plan), shard(ops.Softmax(-1), heads)
         features = (1, model.num_heads, 1, self.length)
         self.dropout = Dropout(plan.recipe.attention_dropout, seed, features, heads)
         self.attend = shard(ops.BatchMatMul(), heads, heads)
         self.positions_first = shard(ops.Transpose(), heads)
 
-    def construct(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, keys_BT: Tensor) -> Tensor:
+    def construct(self, q: Tensor, k: Tensor, v: Tensor, _: Tensor, segments: Tensor, keys: Tensor) -> Tensor:
         # Scaling the query, not the scores, keeps their float16 sums in range.
         q_BHTK = self.heads_first(self.scale(q, self.query_scale).reshape(self.heads_shape), (0, 2, 1, 3))
         k_BHSK = self.heads_first(k.reshape(self.heads_shape), (0, 2, 1, 3))
         v_BHSK = self.heads_first(v.reshape(self.heads_shape), (0, 2, 1, 3))
         scores_BHTS = ops.cast(self.scores(q_BHTK, k_BHSK), ms.float32)
-        scores_BHTS = self.add(scores_BHTS, self.penalty(ops.cast(mask, ms.float32), MASKED_SCORE))
+        masked_B1TS = ops.cast(self.mask(segments), ms.float32)
+        scores_BHTS = self.add(scores_BHTS, self.penalty(masked_B1TS, MASKED_SCORE))
         probs_BHTS = ops.cast(self.softmax(scores_BHTS), q.dtype)
-        probs_BHTS = self.dropout(probs_BHTS, keys_BT.reshape(-1, 1, self.length, 1))
+        probs_BHTS = self.dropout(probs_BHTS, keys.reshape(-1, 1, self.length, 1))
         return self.positions_first(self.attend(probs_BHTS, v_BHSK), (0, 2, 1, 3)).reshape(-1, self.width)
 
 
 class FlashAttention(nn.Cell):
     """The 910B's fused kernel, which does not store the attention matrix."""
 
-    def __init__(self, plan: RunPlan) -> None:
+    def __init__(self, plan: ModelPlan) -> None:
         super().__init__()
         model, data = plan.model, plan.parallel.data
         self.rows_shape = (-1, model.seq_len, model.hidden_size)
         scale = 1 / math.sqrt(model.hidden_size // model.num_heads)
         heads = (data, 1, plan.parallel.tensor)
         kernel = FlashAttentionScore(model.num_heads, scale_value=scale, input_layout="BSH", sparse_mode=0)
+        self.mask = AttentionMask(plan)
         self.attend = shard(kernel, heads, heads, heads, (data, 1, 1, 1))
 
-    def construct(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, keys_BT: Tensor) -> Tensor:
+    def construct(self, q: Tensor, k: Tensor, v: Tensor, _: Tensor, segments: Tensor, keys: Tensor) -> Tensor:
         q, k, v = q.reshape(self.rows_shape), k.reshape(self.rows_shape), v.reshape(self.rows_shape)
-        context = self.attend(q, k, v, None, None, None, ops.cast(mask, ms.uint8), None)[3]
+        context = self.attend(q, k, v, None, None, None, ops.cast(self.mask(segments), ms.uint8), None)[3]
         return context.reshape(-1, self.rows_shape[-1])

@@ -1,23 +1,43 @@
 """PanGu-α in MindSpore: `embed`, one uniform `layer`, and `head`, each on its pipeline stage."""
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 
-from .layers import Attention, AttentionMask, Dropout, FlashAttention, Linear, Lookup, Norm, shard, weight
-from .plan import RunPlan
+from .layers import Attention, Dropout, FlashAttention, Linear, Lookup, Norm, shard, weight
+from .layout import Shape
+from .plan import ModelPlan
 from .shape import LINEARS
 
 DTYPES = {"float32": ms.float32, "float16": ms.float16, "bfloat16": ms.bfloat16}
 
 
+class Parts:
+    """The layers that hold matmuls, as training runs them. Inference hands the model its own."""
+
+    def __init__(self, plan: ModelPlan) -> None:
+        self.plan = plan
+
+    def linear(self, inputs: int, outputs: int, reduced_to: Shape | None = None) -> nn.Cell:
+        return Linear(self.plan, inputs, outputs, reduced_to)
+
+    def attention(self, layer: int) -> nn.Cell:
+        """It takes queries, keys, values, positions, segments and dropout keys."""
+        plan = self.plan
+        return FlashAttention(plan) if plan.fused_attention else Attention(plan, (plan.recipe.seed, layer, 1))
+
+    def word_embedding(self) -> tuple[Parameter, nn.Cell]:
+        """The table, and what looks ids up in it."""
+        plan = self.plan
+        return weight(plan.model.vocab_size, plan.model.hidden_size), Lookup(plan, plan.vocabulary_split)
+
+
 class Embed(nn.Cell):
-    def __init__(self, plan: RunPlan) -> None:
+    def __init__(self, plan: ModelPlan, parts: Parts) -> None:
         super().__init__()
         model, rows = plan.model, (plan.parallel.data, 1)
         self.compute_type = DTYPES[plan.recipe.dtype]
-        self.word_embedding = weight(model.vocab_size, model.hidden_size)
-        self.position_embedding = weight(model.seq_len, model.hidden_size)
-        self.words, self.positions = Lookup(plan, plan.vocabulary_split), Lookup(plan)
+        self.word_embedding, self.words = parts.word_embedding()
+        self.position_embedding, self.positions = weight(model.seq_len, model.hidden_size), Lookup(plan)
         self.add = shard(ops.Add(), rows, rows)
         self.dropout = Dropout(plan.recipe.dropout, (plan.recipe.seed,), (1, model.hidden_size), rows)
 
@@ -27,7 +47,7 @@ class Embed(nn.Cell):
 
 
 class Layer(nn.Cell):
-    def __init__(self, plan: RunPlan, index: int) -> None:
+    def __init__(self, plan: ModelPlan, parts: Parts, index: int) -> None:
         super().__init__()
         model, recipe = plan.model, plan.recipe
         hidden, rows = model.hidden_size, (plan.parallel.data, 1)
@@ -38,17 +58,14 @@ class Layer(nn.Cell):
             self.final_norm = Norm(plan)
         self.starts_stage, self.gather = plan.ends_stage(index - 1), shard(ops.Identity(), rows)
         self.attention_norm, self.ffn_norm = Norm(plan), Norm(plan)
-        self.query, self.key, self.value = (Linear(plan, hidden, hidden) for _ in range(3))
-        self.mask = AttentionMask(plan)
-        self.attention = (
-            FlashAttention(plan) if plan.fused_attention else Attention(plan, (recipe.seed, index, 1))
-        )
-        self.attention_out = Linear(plan, hidden, hidden, reduced_to=rows)
-        self.ffn_up = Linear(plan, hidden, model.ffn_size)
+        self.query, self.key, self.value = (parts.linear(hidden, hidden) for _ in range(3))
+        self.attention = parts.attention(index)
+        self.attention_out = parts.linear(hidden, hidden, reduced_to=rows)
+        self.ffn_up = parts.linear(hidden, model.ffn_size)
         self.gelu = shard(ops.GeLU(), (plan.parallel.data, plan.parallel.tensor))  # the tanh form
         # A stage ends with a reduce-scatter, so that each tensor-parallel rank sends only its own rows.
         last_rows = (plan.parallel.data * plan.parallel.tensor, 1) if plan.ends_stage(index) else rows
-        self.ffn_down = Linear(plan, model.ffn_size, hidden, reduced_to=last_rows)
+        self.ffn_down = parts.linear(model.ffn_size, hidden, reduced_to=last_rows)
         self.attention_dropout = Dropout(recipe.dropout, (recipe.seed, index, 2), (1, hidden), rows)
         self.ffn_dropout = Dropout(recipe.dropout, (recipe.seed, index, 3), (1, hidden), last_rows)
         self.attention_add = shard(ops.Add(), rows, rows)
@@ -68,7 +85,7 @@ class Layer(nn.Cell):
             # The Query layer's queries come from a learned position embedding, not from the hidden state.
             query_input = ops.cast(self.lookup(self.query_embedding, positions), x.dtype)
         q, k, v = self.query(query_input), self.key(normed), self.value(normed)
-        context = self.attention(q, k, v, self.mask(segments), keys)
+        context = self.attention(q, k, v, positions, segments, keys)
         x = self.attention_add(x, self.attention_dropout(self.attention_out(context), keys.reshape(-1, 1)))
         fed = self.ffn_down(self.gelu(self.ffn_up(self.ffn_norm(x))))
         x = self.ffn_add(x, self.ffn_dropout(fed, keys.reshape(-1, 1)))
@@ -80,7 +97,7 @@ class Layer(nn.Cell):
 class Head(nn.Cell):
     """Vocabulary-parallel cross-entropy, as a weighted sum. No rank holds all logits of a token."""
 
-    def __init__(self, plan: RunPlan) -> None:
+    def __init__(self, plan: ModelPlan) -> None:
         super().__init__()
         self.vocab_size = plan.model.vocab_size
         rows, logits = (plan.parallel.data, 1), (plan.parallel.data, plan.vocabulary_split)
@@ -96,22 +113,25 @@ class Head(nn.Cell):
     def logits(self, x: Tensor, word_embedding: Tensor) -> Tensor:
         return ops.cast(self.project(x, ops.cast(word_embedding, x.dtype)), ms.float32)
 
-    def construct(self, x: Tensor, word_embedding: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        logits = self.logits(x, word_embedding)
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         logits = self.shift(logits, ops.stop_gradient(self.row_max(logits, -1)))
         is_target = self.one_hot(targets.reshape(-1), self.vocab_size, self.one, self.zero)
         normalizer = self.log(self.row_sum(self.exp(logits), -1))
-        losses = self.minus(normalizer, self.row_sum(self.pick(logits, is_target), -1))
+        return self.minus(normalizer, self.row_sum(self.pick(logits, is_target), -1))
+
+    def construct(self, x: Tensor, word_embedding: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        losses = self.losses(self.logits(x, word_embedding), targets)
         return self.total(self.weigh(losses, weights.reshape(-1, 1)))
 
 
 class PanGu(nn.Cell):
     """Rows to their loss. The weights of a batch sum to 1, so microbatches and data shards simply add up."""
 
-    def __init__(self, plan: RunPlan) -> None:
+    def __init__(self, plan: ModelPlan, parts: Parts | None = None) -> None:
         super().__init__()
-        self.embed = Embed(plan)
-        self.layers = nn.CellList([Layer(plan, index) for index in range(plan.model.num_layers)])
+        parts = parts or Parts(plan)
+        self.embed = Embed(plan, parts)
+        self.layers = nn.CellList([Layer(plan, parts, index) for index in range(plan.model.num_layers)])
         self.head = Head(plan)
         for path, parameter in self.parameters_and_names():
             # The stored names of the embeddings and the final norm have no layer prefix.
@@ -146,5 +166,5 @@ class MicrobatchedPanGu(PanGu):
     """One subgraph that all microbatches share. Only MindSpore's parallel compiler takes this form."""
 
     @ms.lazy_inline
-    def __init__(self, plan: RunPlan) -> None:
+    def __init__(self, plan: ModelPlan) -> None:
         super().__init__(plan)

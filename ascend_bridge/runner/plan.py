@@ -56,15 +56,22 @@ class MuonRecipe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """The learning rates are not here: they come as a table, so the schedule is written only once."""
+class ForwardRecipe:
+    """What the forward pass needs of a recipe."""
 
-    steps: int
-    batch_size: int
     seed: int
     dtype: str
     dropout: float
     attention_dropout: float
+    norm_epsilon: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(ForwardRecipe):
+    """The learning rates are not here: they come as a table, so the schedule is written only once."""
+
+    steps: int
+    batch_size: int
     init_std: float
     weight_decay: float
     beta1: float
@@ -82,35 +89,13 @@ class Recipe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunPlan:
-    hardware: str
+class ModelPlan:
+    """What the model is built from, for training or for inference."""
+
     fused_attention: bool
-    starts_fresh: bool = False  # the export holds no weights
     model: ModelShape
     parallel: Parallel
-    recipe: Recipe
-
-    def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2) + "\n"
-
-    @classmethod
-    def read(cls, path: Any) -> "RunPlan":
-        try:
-            stored = json.loads(path.read_bytes())
-            if (version := from_json(int, stored.pop("format_version"), "format_version")) > FORMAT_VERSION:
-                raise RunnerError(f"{path} has format version {version}; upgrade pangu-jax to read it")
-            if version == 1 and (muon := stored["recipe"].get("muon")):
-                muon["embedding_rate_scale"] = muon.pop("embedding_pace")
-            plan = from_json(cls, stored)
-            sizes = vars(plan.model) | vars(plan.parallel)
-            if zeros := [name for name, size in sizes.items() if type(size) is int and not size]:
-                raise ValueError(f"{zeros[0]} cannot be 0")
-            for name, words in KEYWORDS.items():
-                if (sizes | vars(plan) | vars(plan.recipe))[name] not in words:
-                    raise ValueError(f"{name} must be one of {', '.join(words)}")
-            return plan
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise RunnerError(f"{path} is damaged ({error})") from None
+    recipe: ForwardRecipe
 
     @property
     def vocabulary_split(self) -> int:
@@ -126,6 +111,37 @@ class RunPlan:
         """Whether the next layer is on another stage."""
         is_inner = 0 <= layer < self.model.num_layers - 1
         return is_inner and self.stage_of_layer(layer) != self.stage_of_layer(layer + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPlan(ModelPlan):
+    hardware: str
+    starts_fresh: bool = False  # the export holds no weights
+    recipe: Recipe
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2) + "\n"
+
+    @classmethod
+    def read(cls, path: Any) -> "RunPlan":
+        try:
+            stored = json.loads(path.read_bytes())
+            if (version := from_json(int, stored.pop("format_version"), "format_version")) > FORMAT_VERSION:
+                raise RunnerError(f"{path} has format version {version}; upgrade pangu-jax to read it")
+            if version == 1:
+                stored["recipe"]["norm_epsilon"] = 1e-5
+                if muon := stored["recipe"].get("muon"):
+                    muon["embedding_rate_scale"] = muon.pop("embedding_pace")
+            plan = from_json(cls, stored)
+            sizes = vars(plan.model) | vars(plan.parallel)
+            if zeros := [name for name, size in sizes.items() if type(size) is int and not size]:
+                raise ValueError(f"{zeros[0]} cannot be 0")
+            for name, words in KEYWORDS.items():
+                if (sizes | vars(plan) | vars(plan.recipe))[name] not in words:
+                    raise ValueError(f"{name} must be one of {', '.join(words)}")
+            return plan
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise RunnerError(f"{path} is damaged ({error})") from None
 
     def stage_of_rank(self, rank: int) -> int:
         return rank // (self.parallel.data * self.parallel.tensor)

@@ -16,17 +16,7 @@ from .errors import RunnerError
 from .rows import Rows
 from .trainer import Result, Trainer
 
-TESTED_VERSIONS = ("2.10.0",)
-
 logger = logging.getLogger(__name__)
-
-
-def require_tested_version() -> None:
-    if ms.__version__ not in TESTED_VERSIONS:
-        raise RunnerError(
-            f"MindSpore {ms.__version__} is untested; install {' or '.join(TESTED_VERSIONS)}, "
-            "or pass --untested_version to rely on the self-check alone"
-        )
 
 
 def self_check(place: Path, trainer: Trainer) -> None:

@@ -1,4 +1,4 @@
-"""Write a run for an Ascend cluster, or a model for Hugging Face or Megatron.
+"""Write a run for an Ascend cluster, or a model for Ascend, Hugging Face or Megatron.
 
 For Ascend, pass --config for a fresh run, --model=RUN for a run in progress, or both. Any config field can be
 set with --config.GROUP.FIELD=VALUE; for Megatron, --config.parallel.tensor=N sets the number of ranks.
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     ascend = parser.add_argument_group("for Ascend")
     ascend.add_argument("--hardware", choices=("ascend910", "ascend910b"), help="default: ascend910")
+    ascend.add_argument("--inference_only", action="store_true", help="only weights, to generate and score")
     ascend.add_argument(
         "--chips", type=chip_count, metavar="N", help="default: data × tensor × pipeline, as far as set"
     )
@@ -28,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.overrides) if args.config else None
-    if args.to == "ascend":
+    if args.to == "ascend" and args.inference_only:
+        _to_ascend_for_inference(args)
+    elif args.to == "ascend":
         _to_ascend(args, config)
     else:
         _to_pytorch(args, config or checked(Config(), args.overrides))
@@ -54,15 +57,29 @@ def _to_ascend(args: argparse.Namespace, config: Config | None) -> None:
     print(f"{args.out}: {plan.parallel.chips} × {hardware}, {plan.recipe.dtype}, {parallel}")
 
 
-def _to_pytorch(args: argparse.Namespace, config: Config) -> None:
+def _to_ascend_for_inference(args: argparse.Namespace) -> None:
+    _require_only_weights(args, "--inference_only", used=("hardware", "inference_only"))
+
+    from input_pipeline.io.files import as_path
+    from pangu_jax.ports.ascend_inference import export_for_inference
+    from pangu_jax.storage.model_folder import open_model
+
+    plan = export_for_inference(as_path(args.out), open_model(args.model), args.hardware or "ascend910")
+    print(f"{args.out}: generates and scores on 1 × {plan.hardware}")
+
+
+def _require_only_weights(args: argparse.Namespace, target: str, used: tuple[str, ...]) -> None:
     if not args.model:
-        raise UserError(f"--to={args.to} needs weights; pass --model=DIR")
-    given = [flag for flag in ("hardware", "chips", "config") if vars(args)[flag] is not None]
+        raise UserError(f"{target} needs weights; pass --model=DIR")
+    given = [flag for flag in ("hardware", "chips", "config", "inference_only") if vars(args)[flag]]
     given += [f"config.{name}" for name in args.overrides]
+    if unused := [f"--{flag}" for flag in given if flag not in used]:
+        raise UserError(f"{unused[0]} has no meaning with {target}")
+
+
+def _to_pytorch(args: argparse.Namespace, config: Config) -> None:
     used = ("config", "config.parallel.tensor") if args.to == "megatron" else ()
-    unused = [f"--{flag}" for flag in given if flag not in used]
-    if unused:
-        raise UserError(f"{unused[0]} has no meaning with --to={args.to}")
+    _require_only_weights(args, f"--to={args.to}", used)
 
     from input_pipeline.io.files import as_path
     from pangu_jax.ports.huggingface import export_hf

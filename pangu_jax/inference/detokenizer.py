@@ -1,11 +1,19 @@
-"""Incremental detokenization: text from tokens that arrive one at a time."""
+"""Incremental detokenization: text from tokens that arrive one at a time.
+
+Each Ascend export gets a copy of this file, so it imports nothing of ours.
+"""
 
 from collections.abc import Sequence
-
-from input_pipeline.tokenizer.tokenizer import Tokenizer
+from typing import Protocol
 
 CONTEXT = 4  # tokens: a character takes at most four, and a space may depend on the token before
 UNFINISHED = "\ufffd"  # what the tokenizer writes for each byte of half a character
+
+
+class Tokenizer(Protocol):
+    vocab_size: int
+
+    def decode(self, ids: Sequence[int]) -> str: ...
 
 
 class Detokenizer:

@@ -9,9 +9,12 @@ import numpy as np
 
 from ascend_bridge import self_check
 from ascend_bridge.runner.plan import RunPlan
+from ascend_bridge.runner.shape import ModelShape
 from input_pipeline.dataset.rows import Rows, pack
 from pangu_jax.config import Config, DType, ModelConfig, OptimizerConfig, TrainConfig
 from pangu_jax.kernels.choice import Target
+from pangu_jax.model.network import PanGu
+from pangu_jax.model.weights import flax_variables
 from pangu_jax.storage.placing import place_weights
 from pangu_jax.training.step import Trainer
 from partitioning.mesh import build_mesh
@@ -24,6 +27,17 @@ def add_self_check(out: Path, plan: RunPlan) -> None:
     small = self_check.small_plan(plan)
     weights, rows = self_check.random_weights(small.model), _rows(small)
     self_check.write_self_check(out, small, weights, rows._asdict(), jax_steps(small, weights, rows))
+
+
+def add_inference_check(out: Path, model: ModelShape) -> None:
+    small = self_check.inference_model(model)
+    weights = self_check.overflowing(self_check.random_weights(small))
+    ids = np.random.default_rng(1).integers(small.vocab_size, size=small.seq_len + 1)
+    network = PanGu(ModelConfig(**dataclasses.asdict(small)))
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        logits_TV = np.asarray(jax.jit(network.apply)(flax_variables(weights), ids[None, :-1]))[0]
+    logprobs = logits_TV[np.arange(small.seq_len), ids[1:]] - np.logaddexp.reduce(logits_TV, -1)
+    self_check.write_inference_check(out, small, weights, ids, logprobs)
 
 
 def jax_steps(

@@ -14,7 +14,7 @@ from ascend_bridge import export, limits
 from ascend_bridge.runner import folder
 from ascend_bridge.runner.plan import MuonRecipe, Parallel, Recipe, RunPlan
 from ascend_bridge.runner.shape import ModelShape
-from input_pipeline.dataset import rows, synthetic
+from input_pipeline.dataset import synthetic
 from input_pipeline.dataset.training_data import TrainingData
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.output import require_unused, whole_folder
@@ -22,10 +22,12 @@ from input_pipeline.io.tensors import LazyTensor
 from pangu_jax.config import MUON_ROUNDS, Config
 from pangu_jax.config.files import checked
 from pangu_jax.config.overrides import flatten
+from pangu_jax.kernels.xla.norm import NORM_EPSILON
 from pangu_jax.model.network import INIT_STD
 from pangu_jax.planning import plan_for_hardware
 from pangu_jax.ports.ascend_check import add_self_check
 from pangu_jax.ports.ascend_import import GROUPS, RECORD
+from pangu_jax.ports.ascend_inference import add_runner, inference_plan
 from pangu_jax.ports.models import require_representable, weights_of
 from pangu_jax.storage.checkpoints import Checkpoint
 from pangu_jax.storage.model_folder import open_model, split_step
@@ -78,7 +80,7 @@ def export_ascend(
 
     with whole_folder(out, folder.PLAN) as draft:
         export.write_plan(draft, plan)
-        export.write_runner(draft, borrowed=[Path(rows.__file__), Path(synthetic.__file__)])
+        add_runner(draft, inference_plan(config.model, data.tokenizer, data.end_id, hardware), data.tokenizer)
         steps = plan.recipe.steps
         rates = [optimizer.learning_rate(config.optimizer, step, steps) for step in range(1, steps + 1)]
         np.save(draft / folder.LEARNING_RATES, rates)
@@ -108,7 +110,8 @@ def _origin(
     if config is None and "data.sources" not in overrides and model:
         open_model(model)
         raise UserError(
-            f"{model} is not a pre-training run; pass the --config to train it with, or --config.data.sources"
+            f"{model} is not a pre-training run; pass the --config to train it with, or "
+            "--config.data.sources; or pass --inference_only, to generate and score with it"
         )
     if model and overrides.get("train.init_from", model) != model:
         raise UserError("--model and --config.train.init_from set the same field; leave out one of them")
@@ -159,6 +162,7 @@ def _run_plan(config: Config, hardware: str, chips: int | None) -> RunPlan:
     # The recipe's fields have the names that they have in the config, less their group.
     values: dict[str, Any] = {name.partition(".")[2]: value for name, value in flatten(config).items()} | {
         "dtype": config.train.dtype or limits.FASTEST_DTYPE[hardware],
+        "norm_epsilon": NORM_EPSILON,
         "init_std": INIT_STD,
         "epsilon": optimizer.ADAM_EPSILON,
         "first_loss_scale": optimizer.FIRST_LOSS_SCALE,

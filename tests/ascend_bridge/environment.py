@@ -49,6 +49,13 @@ def runner(export, *arguments):
     return run(PYTHON, "-m", "runner", *arguments, "--device=CPU", cwd=export)
 
 
+def printed(export, *arguments):
+    """The standard output of `generate` or `score`."""
+    result = run(PYTHON, "-m", "runner", *arguments, "--device=CPU", cwd=export, stderr=subprocess.PIPE)
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result.stdout
+
+
 def _master():
     ports = iter(portpicker.pick_unused_port, None)
     port = next(port for port in ports if portpicker.is_port_free(port + 1))
@@ -60,9 +67,9 @@ def launch(export, *arguments):
 
 
 @contextmanager
-def launched(export):
-    """`launch.sh` in a process group of its own. Whatever is left of it at the end is killed."""
-    command, options = [export / "launch.sh", "--device=CPU"], _options(**_master())
+def launched(export, *command):
+    """`launch.sh`, or a command, in a process group of its own. What is left of it at the end is killed."""
+    command, options = [*(command or [export / "launch.sh"]), "--device=CPU"], _options(export, **_master())
     with subprocess.Popen(command, stderr=subprocess.STDOUT, start_new_session=True, **options) as process:
         try:
             yield process

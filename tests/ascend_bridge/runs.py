@@ -9,13 +9,14 @@ from ascend_bridge.runner.shape import ModelShape
 from input_pipeline.io.files import as_path
 from input_pipeline.io.tensors import LazyTensor
 from pangu_jax.ports.ascend_export import export_ascend
+from tests import commands
 from tests.models import SMALL
 
 RECIPE = Recipe(
     steps=30, batch_size=16, seed=0, dtype="float32", dropout=0.0, attention_dropout=0.0, init_std=0.02,
     weight_decay=0.1, beta1=0.9, beta2=0.95, epsilon=1e-8, clip_norm=1.0, first_loss_scale=2.0**16,
     steps_before_doubling=1000, skip_steps=(), checkpoint_every=10, checkpoint_minutes=30.0,
-    keep_checkpoints=2, eval_every=10,
+    keep_checkpoints=2, eval_every=10, norm_epsilon=1e-5,
 )  # fmt: skip
 
 
@@ -40,6 +41,11 @@ def exported(out, *, model=None, config=None, hardware="ascend910", chips=None, 
     export_ascend(
         as_path(out), model=model, config=config, overrides=overrides, hardware=hardware, chips=chips
     )
+    return out
+
+
+def exported_for_inference(out, model):
+    commands.here("export", "--to=ascend", "--inference_only", f"--model={model}", f"--out={out}")
     return out
 
 

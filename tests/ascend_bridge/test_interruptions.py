@@ -7,6 +7,7 @@ import shutil
 import signal
 import time
 
+import portpicker
 import psutil
 import pytest
 
@@ -64,12 +65,14 @@ def test_two_ranks_save_one_step_on_a_signal_and_fall_back_together(two_ranks, t
     progress = json.loads((later / "progress.json").read_text())
     (later / "progress.json").write_text(json.dumps(progress | {"step": saved + 1}))
     os.truncate(checkpoints.rank_file(saved + 1, 0), 1000)
-    with environment.launched(export) as launcher:
+    port = portpicker.pick_unused_port()
+    msrun = f"msrun --worker_num=2 --local_worker_num=2 --master_port={port} --join=True"
+    with environment.launched(export, *msrun.split(), "python3", "-m", "runner", "train") as launcher:
         wait_until(trained_past(export, saved + 2), launcher)
         workers = psutil.Process(launcher.pid).children(recursive=True)
         environment.signal_each([x for x in workers if x.environ().get("MS_NODE_ID") == "0"], signal.SIGTERM)
         assert launcher.wait() == 0
-    assert f"resuming from step {saved}\n" in (export / "logs/train/worker_1.log").read_text()
+    assert f"resuming from step {saved}\n" in (export / "worker_1.log").read_text()
     assert (export / f"checkpoints/step_{saved + 1}.damaged/rank_1/state.safetensors").exists()
     assert_saved_all(export)
 
@@ -79,9 +82,26 @@ def test_a_signal_during_the_self_check_leaves_no_process_behind(two_ranks, tmp_
     with environment.launched(export) as launcher:
         wait_until((export / "logs/check/worker_1.log").exists, launcher)
         processes = psutil.Process(launcher.pid).children(recursive=True)
+        worker = next(x.environ() for x in processes if x.environ().get("MS_ROLE") == "MS_WORKER")
         launcher.terminate()
         assert launcher.wait() == 0 and not environment.alive(processes)
+    assert worker["HCCL_CONNECT_TIMEOUT"] == worker["MS_TOPO_TIMEOUT"] == "7200"
     assert not metrics_of(export) and not (export / "logs/train").exists()
+
+
+def test_a_worker_that_fails_before_joining_ends_the_launch_with_its_error(two_ranks, tmp_path):
+    export = shutil.copytree(two_ranks, tmp_path / "export")
+    launch = export / "runner/launch.py"
+    launch.write_text(launch.read_text() + "SCHEDULER_GRACE_SECONDS = 1\n")
+    (export / "runner/cluster.py").write_text(
+        "import os, sys, time\n"
+        "time.sleep(1 if os.environ['MS_ROLE'] == 'MS_WORKER' else 7200)\n"
+        "sys.exit('error: the chip is busy')\n"
+    )
+    result = environment.launch(export)
+    assert (
+        result.returncode and "the chip is busy (from" in result.stdout and "Traceback" not in result.stdout
+    )
 
 
 @pytest.fixture(scope="module")

@@ -153,6 +153,7 @@ def test_a_damaged_rank_is_named(written, damage, message):
 def test_a_muon_plan_of_format_1_opens(tmp_path):
     stored = json.loads(PLAN.to_json()) | {"format_version": 1}
     muon = {"rounds": 5, "polynomial": [3.4, -4.8, 2.0], "norm_epsilon": 1e-7, "rms": 0.2}
+    del stored["recipe"]["norm_epsilon"]
     stored["recipe"]["muon"] = muon | {"embedding_pace": 3.0}
     (tmp_path / "run_plan.json").write_text(json.dumps(stored))
     assert RunPlan.read(tmp_path / "run_plan.json").recipe.muon.embedding_rate_scale == 3

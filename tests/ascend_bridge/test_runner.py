@@ -150,7 +150,7 @@ def test_launch_stops_when_muon_does_not_orthogonalize(jax_runs, tmp_path):
 
 def test_launch_stops_on_an_untested_version(fresh, tmp_path):
     export = shutil.copytree(fresh, tmp_path / "export")
-    check = export / "runner/self_check.py"
+    check = export / "runner/cluster.py"
     check.write_text(check.read_text().replace('("2.10.0",)', '("2.3.1",)'))
     result = environment.launch(export)
     assert result.returncode and "MindSpore 2.10.0 is untested; install 2.3.1" in result.stdout

@@ -51,16 +51,11 @@ PLANS = {
 
 @pytest.fixture(scope="module")
 def compile_rank(tmp_path_factory):
-    libraries = stand_ins.build(environment.PACKAGE, tmp_path_factory.mktemp("stand_ins"))
-
     def compile_rank(export, place, size, rank):
-        variables = {
-            "LD_LIBRARY_PATH": libraries,
-            "MS_SIMULATION_LEVEL": 0,
-            "RANK_SIZE": size,
-            "RANK_ID": rank,
-        }
-        environment.script("compile_rank.py", export, place, place, cwd=export, **variables)
+        variables = stand_ins.variables(tmp_path_factory, RunPlan.read(place / "run_plan.json").hardware)
+        environment.script(
+            "compile_rank.py", export, place, place, cwd=export, RANK_SIZE=size, RANK_ID=rank, **variables
+        )
 
     return compile_rank
 
@@ -82,6 +77,7 @@ def compiled(compile_rank, tmp_path_factory):
             hardware = "ascend910b" if "910B" in name else "ascend910"
             export = exported(tmp_path_factory.mktemp("plan") / "export", config=config, hardware=hardware)
             size = config.parallel.data * config.parallel.tensor * config.parallel.pipeline
+            stand_ins.variables(tmp_path_factory, hardware)  # built before the threads ask for them
             with ThreadPoolExecutor(2) as pool:
                 list(
                     pool.map(
@@ -201,6 +197,12 @@ def test_dropout_is_the_same_under_a_plan_as_on_one_processor(compiled):
     assert alone["step"]["loss"] != pytest.approx(step(0)["loss"], rel=1e-3)
     assert alone["dropped"] == pytest.approx(0.1, abs=0.002) and alone["mean"] == pytest.approx(1, abs=0.003)
     assert alone["typical_correlation"] < 1.2 / np.sqrt(alone["tokens"])
+
+
+def test_an_export_for_one_chip_is_refused_on_the_other(compiled, tmp_path_factory):
+    export, variables = compiled("interleaved")[0].parent, stand_ins.variables(tmp_path_factory, "ascend910b")
+    result = environment.run(environment.PYTHON, "-m", "runner", "check", cwd=export, **variables)
+    assert result.returncode and "the chip is ascend910b; export again with" in result.stdout
 
 
 @pytest.mark.slow

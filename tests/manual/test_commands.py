@@ -18,7 +18,9 @@ pytestmark = pytest.mark.slow
 # These are only parsed, by test_text.py.
 NEEDS_A_CLUSTER = re.compile(r"(gs|s3|spark)://|/shared/|--host=")
 # These are the Makefile's, pip's, the Slurm script's and the Ascend runner's, which have their own tests.
-OTHER_PROGRAMS = re.compile(r"make\b|pip |python3 -m venv|\.venv/bin/pytest|trap |wait |.*\./launch\.sh")
+OTHER_PROGRAMS = re.compile(
+    r"make\b|pip |python3 -m (venv|runner)|\.venv/bin/pytest|trap |wait |.*\./launch\.sh"
+)
 SHRUNK = {
     "--chips": 2,
     "--num_heads": SMALL["model.num_heads"],

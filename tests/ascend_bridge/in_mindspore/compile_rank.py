@@ -11,6 +11,7 @@ from pathlib import Path
 
 import mindspore as ms
 import numpy as np
+import simulation
 from mindspore.communication import GlobalComm
 from mindspore.graph.api import _cell_graph_executor
 
@@ -22,6 +23,7 @@ from runner import cluster, data, plan, step, trainer  # noqa: E402
 GlobalComm.CHECK_ENVS = False  # it looks for a Python package that comes with CANN
 run_plan = plan.RunPlan.read(place / "run_plan.json")
 member = cluster.join(run_plan, "Ascend")
+assert run_plan.hardware == simulation.CHIP
 strategy = {"save_file": str(out / f"strategy_{member.rank}.json"), "only_trainable_params": False}
 ms.set_auto_parallel_context(strategy_ckpt_config=strategy)
 compiled = trainer.Trainer(run_plan, member)

@@ -1,0 +1,1 @@
+"""Generating and scoring on one chip, with the model that the runner trains."""
