@@ -61,7 +61,7 @@ class TrainingData:
         return sum(len(part.tokens) for part in self.parts)
 
     @property
-    def tokens_a_pass(self) -> float:
+    def tokens_per_epoch(self) -> float:
         """Of a run that reads its most repeated source once."""
         return min(len(part.tokens) / part.share for part in self.parts)
 

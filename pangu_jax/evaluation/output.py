@@ -12,10 +12,9 @@ import orjson
 from etils import epath
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import as_path, exists
+from input_pipeline.io.files import PathLike, as_path, exists
 from input_pipeline.io.output import write_whole
 from input_pipeline.io.storage import make_folder
-from input_pipeline.readers.decoding import PathLike
 from pangu_jax.evaluation.item import Outcome
 from pangu_jax.evaluation.methods import require_numbers
 from pangu_jax.evaluation.run import Options, Result, evaluate, outcomes_from, summarize

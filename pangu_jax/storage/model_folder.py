@@ -8,11 +8,10 @@ import numpy as np
 from etils import epath
 
 from input_pipeline.io.errors import UserError
-from input_pipeline.io.files import as_path, exists
+from input_pipeline.io.files import PathLike, as_path, exists
 from input_pipeline.io.output import send_ahead, whole_folder
 from input_pipeline.io.tensor_file import TensorFile, write_safetensors
 from input_pipeline.io.tensors import require_shapes
-from input_pipeline.readers.decoding import PathLike
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import ModelConfig
 from pangu_jax.config.overrides import flatten, override

@@ -84,7 +84,7 @@ def filled_in(config: Config, data: TrainingData) -> Config:
                 f"train.init_from has {config.model.vocab_size:,} ids; the tokenizer has {data.vocab_size:,}"
             )
         logger.info("model.vocab_size is %s, the size of the tokenizer", f"{data.vocab_size:,}")
-    tokens, fewest = train.passes * data.tokens_a_pass, FEWEST_TUNING_STEPS if config.tune.method else 1
+    tokens, fewest = train.passes * data.tokens_per_epoch, FEWEST_TUNING_STEPS if config.tune.method else 1
     steps = train.steps or max(fewest, math.floor(tokens / (train.batch_size * config.model.seq_len)))
     return override(with_schedule(config, steps), {"model.vocab_size": data.vocab_size})
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from input_pipeline.dataset.training_data import TrainingData
 from input_pipeline.io.errors import UserError
-from input_pipeline.readers.decoding import PathLike
+from input_pipeline.io.files import PathLike
 from pangu_jax.config import Config
 from pangu_jax.config.files import checked
 from pangu_jax.config.overrides import override

@@ -44,7 +44,7 @@ class TuningData(TrainingData):
     common_ids: np.ndarray  # of the answers and prompts, for a learned prompt to start from
 
     @property
-    def tokens_a_pass(self) -> float:
+    def tokens_per_epoch(self) -> float:
         """Small data sets are repeated on purpose, so they do not set the length."""
         return self.tuned_tokens
 
