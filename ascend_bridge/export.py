@@ -14,7 +14,7 @@ from ascend_bridge.ranks import scatter
 from ascend_bridge.runner import folder
 from ascend_bridge.runner.plan import RunPlan
 from ascend_bridge.strategy import Placement, stage_file
-from ascend_bridge.tensors import LazyTensor
+from input_pipeline.io.tensors import LazyTensor
 
 HERE = Path(__file__).parent
 TOKENS_AT_ONCE = 1 << 24

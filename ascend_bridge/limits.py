@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ascend_bridge.runner.plan import ASCEND_910, ASCEND_910B, Parallel, Recipe, RunPlan
 from ascend_bridge.runner.shape import ModelShape
-from ascend_bridge.tensors import listed
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.tensors import listed
 
 FASTEST_DTYPE = {ASCEND_910: "float16", ASCEND_910B: "bfloat16"}
 

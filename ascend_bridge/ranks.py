@@ -10,11 +10,12 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
+from ascend_bridge.ckpt import SUFFIXES, open_weights
 from ascend_bridge.runner.layout import Layout, Shape
 from ascend_bridge.strategy import Placement, Strategy
-from ascend_bridge.tensor_files import SUFFIXES, SafetensorsWriter, TensorFile
-from ascend_bridge.tensors import LazyTensor, listed, require_names
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.tensor_file import SafetensorsWriter, TensorFile
+from input_pipeline.io.tensors import LazyTensor, listed, require_names
 
 
 def scatter(tensors: Mapping[str, LazyTensor], strategy: Strategy, path_of: Callable[[int], Path]) -> None:
@@ -37,7 +38,7 @@ def scatter(tensors: Mapping[str, LazyTensor], strategy: Strategy, path_of: Call
 def gather(folder: epath.Path, strategy: Strategy) -> dict[str, LazyTensor]:
     """The whole tensors that the rank files in `folder` hold. Every rank's headers are checked first."""
     paths = _rank_paths(folder, count=max(placement.ranks.stop for placement in strategy.values()))
-    files = list(map(TensorFile, tqdm(paths, "checking ranks", unit=" files", disable=None, leave=False)))
+    files = list(map(open_weights, tqdm(paths, "checking ranks", unit=" files", disable=None, leave=False)))
     held = set().union(*(file.entries for file in files))
     if unplaced := sorted(name for name in held - strategy.keys() if not _is_scalar(name, files)):
         raise UserError(f"the strategy file has no layout for {listed(unplaced)}, found in {folder}")

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from ascend_bridge import export
+from ascend_bridge.ckpt import open_weights
 from ascend_bridge.returned import read_returned
 from ascend_bridge.runner.folder import Checkpoints, Progress, metrics_up_to
 from ascend_bridge.runner.initial import initial_shard
 from ascend_bridge.runner.layout import Layout
 from ascend_bridge.runner.plan import RunPlan
 from ascend_bridge.strategy import read_strategy
-from ascend_bridge.tensor_files import TensorFile
-from ascend_bridge.tensors import transpose
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.tensors import transpose
 from pangu_jax.model.weights import stored_shapes
 from tests.ascend_bridge.runs import assert_identical, in_memory, plan_of, random_state
 from tests.models import SMALL
@@ -168,8 +168,8 @@ def test_a_newer_format_is_refused(written):
 
 def test_no_cut_or_changed_header_byte_of_a_file_gives_a_traceback(shared, written):
     sources = {
-        "cut.ckpt": (TensorFile, shared / "golden/norm_before_query/model.ckpt"),
-        "cut.safetensors": (TensorFile, Checkpoints(written).rank_file(3, 0)),
+        "cut.ckpt": (open_weights, shared / "golden/norm_before_query/model.ckpt"),
+        "cut.safetensors": (open_weights, Checkpoints(written).rank_file(3, 0)),
         "strategy.ckpt": (read_strategy, shared / "released/pangu_alpha_2.6B_ckpt_strategy.ckpt"),
     }
     random = np.random.default_rng(0)
