@@ -81,5 +81,5 @@ class BatchLoader:
             whole = jax.lax.all_gather(slices, (STAGE, TENSOR), tiled=True)
             return jax.tree.map(lambda rows: rows[: self._shard_rows], whole)
 
-        specs = {"in_specs": PartitionSpec(MESH_AXES), "out_specs": PartitionSpec(DATA)}
+        specs: dict[str, Any] = {"in_specs": PartitionSpec(MESH_AXES), "out_specs": PartitionSpec(DATA)}
         return jax.jit(jax.shard_map(gather, mesh=self._mesh, check_vma=False, **specs))
