@@ -11,6 +11,7 @@ from etils import epath
 from tqdm import tqdm
 
 from ascend_bridge.ckpt import SUFFIXES, open_weights
+from ascend_bridge.runner.folder import CHECKSUM, checksum
 from ascend_bridge.runner.layout import Layout, Shape
 from ascend_bridge.strategy import Placement, Strategy
 from input_pipeline.io.errors import UserError
@@ -36,9 +37,9 @@ def scatter(tensors: Mapping[str, LazyTensor], strategy: Strategy, path_of: Call
 
 
 def gather(folder: epath.Path, strategy: Strategy) -> dict[str, LazyTensor]:
-    """The whole tensors that the rank files in `folder` hold. Every rank's headers are checked first."""
+    """The whole tensors that the rank files in `folder` hold. Every file is checked first."""
     paths = _rank_paths(folder, count=max(placement.ranks.stop for placement in strategy.values()))
-    files = list(map(open_weights, tqdm(paths, "checking ranks", unit=" files", disable=None, leave=False)))
+    files = list(map(_checked, tqdm(paths, "checking ranks", unit=" files", disable=None, leave=False)))
     held = set().union(*(file.entries for file in files))
     if unplaced := sorted(name for name in held - strategy.keys() if not _is_scalar(name, files)):
         raise UserError(f"the strategy file has no layout for {listed(unplaced)}, found in {folder}")
@@ -71,6 +72,13 @@ def _rank_paths(folder: epath.Path, count: int) -> list[epath.Path]:
     if extra := [path for rank, path in sorted(found.items()) if rank >= count]:
         raise UserError(f"the strategy has {count} ranks, so it does not describe {listed(extra)}")
     return [found[rank] for rank in range(count)]
+
+
+def _checked(path: epath.Path) -> TensorFile:
+    file = open_weights(path)
+    if CHECKSUM in file.metadata and file.metadata[CHECKSUM] != checksum(file.entries, file.read):
+        raise UserError(f"{path} is damaged: its checksum differs; copy it again, or import an earlier @STEP")
+    return file
 
 
 def _is_scalar(name: str, files: Sequence[TensorFile]) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import os
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,8 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from .errors import RunnerError
-from .folder import Checkpoints
+from .folder import CHECKSUM, Checkpoints, checksum
 from .trainer import Trainer
-
-CHECKSUM = "crc32"  # in a rank file's metadata
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +63,7 @@ def resume(trainer: Trainer, checkpoints: Checkpoints) -> bool:
 
 def _write(path: Path, arrays: dict[str, np.ndarray]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    safetensors.numpy.save_file(arrays, path, {"format": "ms", CHECKSUM: _checksum(arrays)})
+    safetensors.numpy.save_file(arrays, path, {"format": "ms", CHECKSUM: checksum(arrays, arrays.get)})
     with path.open("rb") as file:
         os.fsync(file.fileno())
 
@@ -79,13 +77,6 @@ def _read(path: Path, names: Collection[str]) -> dict[str, np.ndarray]:
             stored = (file.metadata() or {}).get(CHECKSUM)  # the files that `export` writes have none
     except (SafetensorError, FileNotFoundError) as error:
         raise RunnerError(f"{path} is missing or truncated ({error})") from None
-    if stored and stored != _checksum(arrays):
+    if stored and stored != checksum(arrays, arrays.get):
         raise RunnerError(f"{path} is damaged: its checksum differs")
     return arrays
-
-
-def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
-    checksum = 0
-    for name in sorted(arrays):
-        checksum = zlib.crc32(np.ascontiguousarray(arrays[name]).data, checksum)
-    return str(checksum)

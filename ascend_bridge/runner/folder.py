@@ -7,8 +7,11 @@ import logging
 import os
 import re
 import shutil
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .errors import RunnerError
 from .records import from_json
@@ -25,6 +28,7 @@ SELF_CHECK, CHECK_WEIGHTS, CHECK_ROWS, CHECK_EXPECTED = (
     "expected.json",
 )
 PROGRESS = "progress.json"
+CHECKSUM = "crc32"  # in the metadata of the rank files that the runner saves
 INFERENCE_PLAN, INFERENCE_CHECK = "inference.json", "self_check/inference.npz"
 TOKENIZER = "tokenizer.model"
 WEIGHTS = "weights.safetensors"  # only in an export for inference, which has no checkpoints
@@ -94,6 +98,14 @@ class Checkpoints:
         paths = self.export.glob(f"checkpoints/{pattern}")
         matches = (re.search(rf"/step_(\d+)(/{PROGRESS})?$", str(path)) for path in paths)
         return sorted(int(match[1]) for match in matches if match)
+
+
+def checksum(names: Iterable[str], read: Callable[[str], Any]) -> str:
+    """Of a rank file's tensors."""
+    crc = 0
+    for name in sorted(names):
+        crc = zlib.crc32(read(name).ravel(), crc)
+    return str(crc)
 
 
 def metrics_up_to(text: str, step: int) -> str:

@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 from ascend_bridge.runner.folder import Checkpoints
+from input_pipeline.io.errors import UserError
+from pangu_jax.ports.importing import import_weights
 from tests.ascend_bridge import environment
 from tests.ascend_bridge.runs import exported, metrics_of
 from tests.models import small_config
@@ -120,6 +122,9 @@ def test_a_run_passes_over_damaged_checkpoints_and_saves_on_ctrl_c(six_steps, tm
     content = bytearray(checkpoints.rank_file(6, 0).read_bytes())
     content[-100] ^= 1
     checkpoints.rank_file(6, 0).write_bytes(content)
+    with pytest.raises(UserError, match="checksum differs"):
+        import_weights("mindspore", export, tmp_path / "back")
+    import_weights("mindspore", f"{export}@4", tmp_path / "back")
     with environment.launched(export) as launcher:
         wait_until(trained_past(export, 12), launcher)
         os.killpg(launcher.pid, signal.SIGINT)  # as a terminal does
