@@ -19,14 +19,14 @@ def checked_plan(hardware: str, model: ModelShape, parallel: Parallel, recipe: R
             f"MindSpore's pipeline needs a microbatch for each stage, but parallel.microbatches="
             f"{parallel.microbatches} is less than parallel.pipeline={parallel.pipeline}"
         )
-    fused = hardware == ASCEND_910B and _why_no_flash_attention(model, parallel, recipe) is None
+    fused = hardware == ASCEND_910B and _why_not_fused(model, parallel, recipe) is None
     return RunPlan(hardware=hardware, fused_attention=fused, model=model, parallel=parallel, recipe=recipe)
 
 
 def notes(plan: RunPlan) -> Iterator[str]:
     """Where the runner gives the same numbers as JAX by other means, at some cost in memory or time."""
     if plan.hardware == ASCEND_910B and not plan.fused_attention:
-        reason = _why_no_flash_attention(plan.model, plan.parallel, plan.recipe)
+        reason = _why_not_fused(plan.model, plan.parallel, plan.recipe)
         yield f"attention is not fused, since {reason}"
     if plan.vocabulary_split != plan.parallel.tensor:
         yield f"the word embedding stays whole: parallel.tensor does not divide {plan.model.vocab_size:,} ids"
@@ -36,16 +36,21 @@ def notes(plan: RunPlan) -> Iterator[str]:
             yield f"no optimizer shard for {listed(whole)}: MindSpore needs the replicas to divide the rows"
 
 
-def _why_no_flash_attention(model: ModelShape, parallel: Parallel, recipe: Recipe) -> str | None:
-    """MindSpore's documented limits for one chip's call, within CANN's own. Its compiler checks none."""
-    head_size = model.hidden_size // model.num_heads
-    if recipe.dtype == "float32":
+def why_no_flash_attention(head_size: int, dtype: str, attention_dropout: float) -> str | None:
+    """Under any plan. The limits are those that MindSpore documents, and its compiler checks none of them."""
+    if dtype == "float32":
         return "the kernel takes only float16 and bfloat16"
     if head_size % 16 or head_size > 512:
         return "the kernel takes a head size that is a multiple of 16, up to 512"
+    if attention_dropout:
+        return "the kernel's masks for model.attention_dropout would not follow the run's seed"
+    return None
+
+
+def _why_not_fused(model: ModelShape, parallel: Parallel, recipe: Recipe) -> str | None:
     rows = recipe.batch_size // (parallel.data * parallel.microbatches)
     if model.num_heads // parallel.tensor > 256 or rows > 2000 or model.seq_len > 512_000:
         return "on one chip, the kernel takes at most 256 heads, and 2,000 rows of 512,000 tokens"
-    if recipe.attention_dropout:
-        return "the kernel's masks for model.attention_dropout would not follow the run's seed"
-    return None
+    return why_no_flash_attention(
+        model.hidden_size // model.num_heads, recipe.dtype, recipe.attention_dropout
+    )

@@ -66,8 +66,15 @@ def random_weights(model: ModelShape) -> dict[str, np.ndarray]:
 def inference_model(model: ModelShape) -> ModelShape:
     """Two layers of two heads, of the real model's size."""
     hidden_size = 2 * model.hidden_size // model.num_heads
-    sizes = {"hidden_size": hidden_size, "ffn_size": 2 * hidden_size, "vocab_size": VOCAB_PER_SHARD}
-    return dataclasses.replace(model, num_layers=2, num_heads=2, seq_len=SEQ_LEN, **sizes)
+    return ModelShape(
+        num_layers=2,
+        hidden_size=hidden_size,
+        ffn_size=2 * hidden_size,
+        num_heads=2,
+        seq_len=SEQ_LEN,
+        vocab_size=VOCAB_PER_SHARD,
+        final_norm=model.final_norm,
+    )
 
 
 def overflowing(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

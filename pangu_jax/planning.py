@@ -11,7 +11,8 @@ from typing import Any
 
 import jax
 
-from ascend_bridge.runner.plan import MUON_TURNS
+from ascend_bridge.limits import why_no_flash_attention
+from ascend_bridge.runner.plan import ASCEND_910B, MUON_GATHER_SIZE
 from input_pipeline.io.errors import UserError
 from pangu_jax.config import MUON_ROUNDS, Config
 from pangu_jax.kernels.choice import Target, activation_dtype, training_kernels
@@ -38,7 +39,7 @@ ASCEND_RUNNER = Software(
     stores_float32=True,
     axis_order=(STAGE, DATA, TENSOR),
     needs_full_pipeline=True,
-    muon_gather_size=MUON_TURNS,
+    muon_gather_size=MUON_GATHER_SIZE,
 )
 
 logger = logging.getLogger(__name__)
@@ -116,6 +117,8 @@ def program_of(config: Config, hardware: Hardware, target: Target | None = None)
         logit_rows=kernels.logit_rows,
     )
     if hardware.name in CHIPS and CHIPS[hardware.name].platform == "ascend":
+        obstacle = why_no_flash_attention(config.model.head_size, dtype, config.model.attention_dropout)
+        fused = hardware.name == ASCEND_910B and not obstacle
         software = replace(ASCEND_RUNNER, attention="fused" if fused else "plain")
     specs, optimizer = weight_specs(config.model), config.optimizer
     dtype_bytes = 4 if activation_dtype(dtype) == "float32" else 2
@@ -167,7 +170,7 @@ def _choose(config: Config, search: Search) -> Plan:
 
 
 def target_named(name: str) -> Target:
-    """For a chip's name, cpu or tpu. An Ascend fuses the same types and head sizes as a GPU."""
+    """For a chip's name, cpu or tpu. An Ascend has the number types of a GPU."""
     if name not in CHIPS:
         return Target(name, has_bfloat16=name != CPU)
     chip = CHIPS[name]

@@ -11,7 +11,7 @@ import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, communication, nn, ops
 
 from .model import DTYPES
-from .plan import MOMENTS, MUON_TURNS, Recipe, RunPlan
+from .plan import MOMENTS, MUON_GATHER_SIZE, Recipe, RunPlan
 from .shape import ONTO_RESIDUAL
 
 Tensors = tuple[Tensor, ...]
@@ -156,7 +156,10 @@ def _batches(plan: RunPlan, weights: ParameterTuple, stage: int, replica: int) -
             groups[weight.shape, row_parallel, is_sharded].append(index)
     batches = []
     for (shape, row_parallel, is_sharded), indices in groups.items():
-        size, scale = min(data, MUON_TURNS) if is_sharded else 1, plan.recipe.muon.rms * math.sqrt(max(shape))
+        size, scale = (
+            min(data, MUON_GATHER_SIZE) if is_sharded else 1,
+            plan.recipe.muon.rms * math.sqrt(max(shape)),
+        )
         for start in range(0, len(indices), size):
             batch, assigned, scatter_weights = tuple(indices[start : start + size]), None, None
             if is_sharded:

@@ -12,7 +12,7 @@ from .shape import ONTO_RESIDUAL, ModelShape
 
 FORMAT_VERSION = 2
 MOMENTS = ("adam_m.", "adam_v.")
-MUON_TURNS = 8  # matrices that the replicas of a sharded optimizer hold whole at one time
+MUON_GATHER_SIZE = 8  # matrices that the replicas of a sharded optimizer hold whole at one time
 ASCEND_910, ASCEND_910B = "ascend910", "ascend910b"
 KEYWORDS = {
     "hardware": (ASCEND_910, ASCEND_910B),

@@ -16,6 +16,7 @@ from ascend_bridge import limits, self_check
 from ascend_bridge.runner.plan import RunPlan
 from input_pipeline.dataset.rows import Rows
 from input_pipeline.io.errors import UserError
+from pangu_jax.planning import hardware_named, program_of
 from pangu_jax.ports.ascend_check import jax_steps
 from pangu_jax.ports.huggingface import export_hf
 from pangu_jax.ports.importing import import_weights
@@ -135,6 +136,30 @@ def test_slower_ways_to_the_same_numbers_are_named():
     notes = " ".join(limits.notes(dataclasses.replace(plan, hardware="ascend910b")))
     assert "attention is not fused" in notes and "does not divide 101 ids" in notes
     assert "no optimizer shard for word_embedding" in notes
+
+
+@pytest.mark.parametrize(
+    ("head_size", "num_heads", "batch_size", "parallel", "fused"),
+    [
+        (80, 32, 16, {}, True),
+        (256, 2, 16, {}, True),
+        (24, 4, 16, {}, False),
+        (528, 2, 16, {}, False),
+        (16, 512, 16, {}, False),
+        (16, 512, 16, {"tensor": 2}, True),
+        (16, 4, 4096, {}, False),
+        (16, 4, 4096, {"data": 2, "microbatches": 2}, True),
+    ],
+)
+def test_flash_attention_is_used_within_one_chips_limits(head_size, num_heads, batch_size, parallel, fused):
+    sizes = {"model__hidden_size": head_size * num_heads, "model__num_heads": num_heads}
+    config = small_config(**sizes, train__dtype="bfloat16")
+    plan = plan_of(config.model, **parallel)
+    run_recipe = dataclasses.replace(plan.recipe, dtype="bfloat16", batch_size=batch_size)
+    assert limits.checked_plan("ascend910b", plan.model, plan.parallel, run_recipe).fused_attention == fused
+    if head_size != 16:  # the planner counts the memory of the kernel that will run
+        software = program_of(config, hardware_named("ascend910b")).software
+        assert software.attention == ("fused" if fused else "plain")
 
 
 def test_launch_asks_for_the_hosts_place_in_a_cluster(export):

@@ -73,7 +73,8 @@ class Exported:
 
 def generate(export: Path, args: argparse.Namespace) -> None:
     given = {name: value for name in Settings.__annotations__ if (value := vars(args)[name]) is not None}
-    settings = Settings(**given | {"stop": [_unescaped(text) for text in args.stop if text]})
+    given["stop"] = [_unescaped(text) for text in args.stop if text]
+    settings = Settings(**given)
     model = Exported(export, args)
     if not model.tokenizer and (settings.stop or not args.json):
         raise RunnerError("this model has no tokenizer, so it gives only ids; pass --json, and no --stop")
