@@ -1,10 +1,13 @@
 """The Colab notebook at tiny size, with a folder for Drive and a disconnect in the middle."""
 
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 
+from tests import colab_environment
 from tests.commands import ROOT, environment
 from tests.evaluation.made_up import write_tasks
 from tests.input_pipeline.texts import SAMPLE
@@ -13,7 +16,20 @@ from tests.runs import SMALL_RUN, metrics
 pytestmark = pytest.mark.slow
 
 
-def run_notebook(folder, settings, through=None):
+@pytest.fixture(params=["in this environment", "in Colab's"])
+def kernel_variables(request, tmp_path, monkeypatch):
+    if request.param == "in this environment":
+        yield {"PYTHONPATH": str(ROOT)}
+        return
+    if not (published := os.environ.get("COLAB_PIP_FREEZE")):
+        pytest.skip("downloads 5 GB; set COLAB_PIP_FREEZE to googlecolab/backend-info's pip-freeze.gpu.txt")
+    with colab_environment.rebuilt(Path(published), tmp_path / "colab") as python:
+        monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "colab/share/jupyter"))
+        yield {"COLAB_RELEASE_TAG": "rebuilt", "PYTHONPATH": ""}
+        colab_environment.check_cuda_plugin(python)
+
+
+def run_notebook(folder, variables, settings, through=None):
     """Runs the cells, or those up to the one tagged `through`, and returns all their outputs."""
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(ROOT / "notebooks/colab.ipynb", as_version=4)
@@ -24,12 +40,14 @@ def run_notebook(folder, settings, through=None):
     notebook.cells[places["settings"]].source += "".join(f"\n{name} = {x!r}" for name, x in settings.items())
     if through:
         del notebook.cells[places[through] + 1 :]
-    variables = environment(PYTHONPATH=str(ROOT), PANGU_CACHE=settings["SCRATCH"], IPYTHONDIR=str(folder))
+    if "COLAB_RELEASE_TAG" in variables:  # the one thing that cannot be rebuilt
+        del notebook.cells[places["gpu"]]
+    variables = environment(**variables, PANGU_CACHE=settings["SCRATCH"], IPYTHONDIR=str(folder))
     nbclient.NotebookClient(notebook, startup_timeout=600).execute(cwd=folder, env=variables)
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
 
-def test_text_becomes_a_scored_model_across_a_disconnect(tmp_path):
+def test_text_becomes_a_scored_model_across_a_disconnect(tmp_path, kernel_variables):
     drive = tmp_path / "My Drive"
     (drive / "文本").mkdir(parents=True)
     (drive / "文本/散文.txt").write_bytes(SAMPLE.read_text("utf-8").replace("\n", "\r\n").encode("gb18030"))
@@ -37,6 +55,7 @@ def test_text_becomes_a_scored_model_across_a_disconnect(tmp_path):
     fields = SMALL_RUN | {"model.seq_len": 64, "train.dtype": "float16", "optimizer.learning_rate": 0.01}
     flags = [f"--config.{name}={value}" for name, value in fields.items() if name != "data.sources"]
     settings = {
+        "PROJECT": str(ROOT),
         "TEXT": str(drive / "文本"),
         "SAVED": str(drive / "pangu"),
         "SCRATCH": str(tmp_path / "scratch"),
@@ -46,9 +65,9 @@ def test_text_becomes_a_scored_model_across_a_disconnect(tmp_path):
         "PROMPTS": ["今天"],
         "TASK": (tmp_path / "tasks/tnews_public/dev.json").as_uri(),
     }
-    run_notebook(tmp_path, settings | {"FLAGS": [*flags, "--stop_at=6"]}, through="train")
+    run_notebook(tmp_path, kernel_variables, settings | {"FLAGS": [*flags, "--stop_at=6"]}, through="train")
     shutil.rmtree(tmp_path / "scratch")
-    outputs = run_notebook(tmp_path, settings)
+    outputs = run_notebook(tmp_path, kernel_variables, settings)
 
     printed = "".join(output.get("text", "") for output in outputs)
     assert "resuming from step 6" in printed and "float16" in printed

@@ -133,6 +133,15 @@ _A100 = Hardware(
     server_bandwidth=300,
     rack_bandwidth=25,
 )
+_RTX_4090 = Hardware(
+    name="rtx4090",
+    tflops=165,  # with float32 sums, which run at half the rate of float16 ones
+    float32_tflops=82.6,
+    memory_gib=23.5,
+    memory_bandwidth=1008,
+    server_bandwidth=12,  # PCIe, through host memory: the card has no peer-to-peer transfers
+    rack_bandwidth=3,
+)
 _H100 = Hardware(
     name="h100",
     tflops=989,
@@ -150,6 +159,7 @@ _CHIPS = (
     _gpu("T4", Cuda(7, 5, 4, 40, 64, 1.59, 64, 1024), _T4),
     _gpu("V100", Cuda(7, 0, 6, 80, 64, 1.53, 96, 2048), _V100),
     _gpu("A100", Cuda(8, 0, 40, 108, 64, 1.41, 163, 2048), _A100),
+    _gpu("RTX 4090", Cuda(8, 9, 72, 128, 128, 2.52, 99, 1536), _RTX_4090),
     _gpu("H100", _HOPPER, _H100),
     _gpu("H200", _HOPPER, replace(_H100, name="h200", memory_gib=139.7, memory_bandwidth=4800)),
     _tpu("v4", "v4", 275, 30.7, 1200, link=45, pod=4096, host=4),
