@@ -26,6 +26,7 @@ from partitioning.launchers import ALONE, Launch, find_launch
 HEARTBEAT_SECONDS = 60
 JOIN_SECONDS = 300
 EXCHANGE_SECONDS = 600
+UNSHARED_CACHE = "every start compiles afresh, until PANGU_CACHE names a folder that all hosts share"
 
 logger = logging.getLogger(__name__)
 _exchanges = itertools.count()
@@ -45,7 +46,7 @@ def join_cluster(
     if launch:
         connect(launch, seconds)
         claim_gpus()
-    _check_devices()
+    check_devices()
     return launch
 
 
@@ -101,7 +102,7 @@ def _give_up(launch: Launch, seconds: int) -> None:
 
 def claim_gpus() -> None:
     """Leaves JAX only this process's share of the GPUs. One that the user has named stands."""
-    platforms, named = jax.config.values["jax_platforms"], jax.config.values["jax_cuda_visible_devices"]
+    platforms, named = platforms_asked_for(), jax.config.values["jax_cuda_visible_devices"]
     uses_gpus = not platforms or {"cuda", "gpu"} & set(platforms.split(","))
     allowed = {
         str(ordinal): uuid
@@ -112,13 +113,22 @@ def claim_gpus() -> None:
         jax.config.update("jax_cuda_visible_devices", ",".join(list(allowed)[place] for place in places))
 
 
-def _check_devices() -> None:
+def platforms_asked_for() -> str | None:
+    return jax.config.values["jax_platforms"]
+
+
+def check_devices() -> None:
     if jax.process_count() > 1 and not jax.distributed.is_initialized():  # a TPU finds its peers by itself
         raise UserError(
             f"this host is one of {jax.process_count()} in a TPU pod, and they could not save a checkpoint "
             "together; pass --tpu_pod"
         )
     require_same("number of devices", f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}")
+
+
+def place_in_job() -> tuple[int, int]:
+    """This process's index and the number of processes, known before JAX has found its devices."""
+    return global_state.process_id, global_state.num_processes
 
 
 def decide_on_first_host(own: Any, decide: Callable[[list[Any]], Any]) -> Any:
@@ -176,18 +186,23 @@ def hosts_blind_to(folder: epath.Path) -> list[int]:
 
 def drop_unshared_compilation_cache() -> None:
     """Only host 0 writes it. If that host alone skipped a compile, the rest would await its autotuning."""
-    if jax.process_count() == 1:
-        return
+    if jax.process_count() > 1 and not share_compilation_cache():
+        drop_compilation_cache()
+        if jax.process_index() == 0:
+            logger.info("%s", UNSHARED_CACHE)
+
+
+def share_compilation_cache() -> bool:
     folder = jax.config.values["jax_compilation_cache_dir"]
     try:
-        is_shared = decide_on_first_host(bool(folder), all) and not hosts_blind_to(epath.Path(folder))
+        return decide_on_first_host(bool(folder), all) and not hosts_blind_to(epath.Path(folder))
     except UserError:
-        is_shared = False
-    if not is_shared:
-        jax.config.update("jax_enable_compilation_cache", False)
-        reset_cache()
-        if jax.process_index() == 0:
-            logger.info("every start compiles afresh, until PANGU_CACHE names a folder that all hosts share")
+        return False
+
+
+def drop_compilation_cache() -> None:
+    jax.config.update("jax_enable_compilation_cache", False)
+    reset_cache()
 
 
 def from_all_hosts(numbers: Sequence[int]) -> np.ndarray:

@@ -25,6 +25,7 @@ COMMANDS = [
     "score --model=<run --input=<text.jsonl --prompt_vectors=<prompt.safetensors",
     "generate --model=<run --input=<text.jsonl",
     "plan --config=<tiny",
+    "doctor --config=<tiny --workdir=>out",
     "corpus --input=<documents.jsonl --config.corpus.sensitive_words=<text.jsonl --workers=1 --out=>out",
     "train-filters --good=<documents.jsonl --spam=text.jsonl --out=out",
     "compare-corpora --input=<documents.jsonl --input=text.jsonl --validation=pairs.csv --out=out",

@@ -22,6 +22,18 @@ def add_config(parser: argparse.ArgumentParser, **options: Any) -> None:
     parser.add_argument("--config", metavar="FILE_OR_NAME", help=meaning, **options)
 
 
+def add_hosts(parser: argparse.ArgumentParser) -> None:
+    hosts = parser.add_argument_group(
+        "several hosts (Slurm and torchrun need none of these, and MPI the first)"
+    )
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    hosts.add_argument("--num_processes", type=int, metavar="N")
+    hosts.add_argument("--process_id", type=int, metavar="N")
+    hosts.add_argument(
+        "--tpu_pod", action="store_true", help="find the other hosts through Cloud TPU's metadata"
+    )
+
+
 def count(text: str, most: int = LARGEST_COUNT) -> int:
     """An argparse type."""
     with suppress(ValueError):

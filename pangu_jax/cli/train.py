@@ -8,7 +8,7 @@ import logging
 import os
 
 from input_pipeline.io.errors import UserError
-from pangu_jax.cli._flags import add_config, count
+from pangu_jax.cli._flags import add_config, add_hosts, count
 from pangu_jax.config import Config
 from pangu_jax.config.files import checked, config_name, load_config
 
@@ -25,13 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser, default_workdir: str = "runs/
         "--stop_at", type=count, metavar="STEP", help="save and stop early, on the same schedule"
     )
     parser.add_argument("--resume_from", type=count, metavar="STEP", help="go back to this checkpoint")
-    hosts = parser.add_argument_group("several hosts (Slurm needs none of these, and Open MPI the first)")
-    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    hosts.add_argument("--num_processes", type=int, metavar="N")
-    hosts.add_argument("--process_id", type=int, metavar="N")
-    hosts.add_argument(
-        "--tpu_pod", action="store_true", help="find the other hosts through Cloud TPU's metadata"
-    )
+    add_hosts(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -34,8 +34,11 @@ class Kernels:
     matmul_name: str = "XLA"
     missed: str | None = None  # the faster kernels that cannot run, and what they need
 
+    def describe(self) -> str:
+        return f"{self.attention_name} attention, {self.matmul_name} matmuls"
+
     def announce(self) -> None:
-        logger.info("kernels: %s attention, %s matmuls", self.attention_name, self.matmul_name)
+        logger.info("kernels: %s", self.describe())
         if self.missed:
             logger.warning("%s", self.missed)
 

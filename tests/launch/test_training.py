@@ -86,3 +86,19 @@ def test_under_mpirun_two_stages_train_as_one_and_save_on_a_signal(cluster, tmp_
         errors = entered.communicate(timeout=900)[1]
     assert entered.returncode == 0 and "4 × cpu" in errors, errors
     assert_is_unbroken(run)
+
+
+def test_from_python_the_tasks_join_and_do_without_a_cache_that_they_do_not_share(slurm, tmp_path, unbroken):
+    program = f"""
+import logging, os
+os.environ["JAX_COMPILATION_CACHE_DIR"] = "{tmp_path}/cache-" + os.environ["SLURM_PROCID"]
+logging.basicConfig(level="INFO")
+import pangu_jax
+from tests.runs import run_config
+pangu_jax.train(run_config(), "{tmp_path}/run", stop_at=2)
+"""
+    srun = "srun", "--nodes=2", sys.executable, "-c", program
+    result = slurm.run(*srun, PYTHONPATH=str(ROOT), JAX_NUM_CPU_DEVICES="1")
+    assert result.returncode == 0 and "2 × cpu" in result.stderr, result.stderr
+    assert "every start compiles afresh" in result.stderr and not list(tmp_path.glob("cache-*/*"))
+    np.testing.assert_allclose(losses(tmp_path / "run"), losses(unbroken)[:2], atol=1e-5, rtol=0)
