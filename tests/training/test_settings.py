@@ -126,8 +126,6 @@ def test_plan_takes_the_shape_of_the_base_and_says_that_the_files_yields(unbroke
         ("tune --model={base} --input=a --config.tune.replay_share=0.5", "tune.replay_share has no effect"),
         ("tune --model={base} --input=a --config.train.init_from=b", "--model and --config.train.init_from"),
         ("tune --model={base} --input=a --config.tune.inputs=b", "--input and --config.tune.inputs"),
-        ("train --config=tiny --config.train.init_from={base} --config.data.tokenizer=gone", "gone"),
-        ("export --to=ascend --model={base} --config.train.init_from=b --out=o", "train.init_from"),
         ("export --to=hf --model={base} --config=tiny --out=o", "--config has no meaning"),
         (
             "export --to=hf --model={base} --config.parallel.tensor=2 --out=o",

@@ -325,6 +325,7 @@ def test_mistakes_are_refused_by_name_and_leave_nothing(base, tuned, tmp_path):
         ([model, "--input=nowhere"], "nowhere: no such file"),
         ([model, f"{pairs}=-1"], "not a weight above 0"),
         ([model, pairs, pairs], "given twice"),
+        ([model, pairs, "--config.data.tokenizer=gone.model"], "gone.model"),
         ([model, f"--input={long}"], r"no example is left to tune on \(1 too long"),
         ([model, f"--input={tmp_path / 'afqmc'}"], "no train split of afqmc"),
         ([model, pairs, "--method=prompt", f"--replay={long}"], "leave out --replay"),
@@ -339,6 +340,9 @@ def test_mistakes_are_refused_by_name_and_leave_nothing(base, tuned, tmp_path):
     ):
         with pytest.raises(SystemExit, match=message):
             cli.main(["tune", f"--workdir={tmp_path / 'run'}", *flags])
+    export = "export", "--to=ascend", "--config=tiny", f"--out={tmp_path / 'run'}"
+    with pytest.raises(SystemExit, match=r"--model and --config\.train\.init_from"):
+        cli.main([*export, model, "--config.train.init_from=other"])
     assert not (tmp_path / "run").exists()
 
 
