@@ -23,7 +23,7 @@ from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
 from input_pipeline.io.object_store import client_for
 from input_pipeline.io.storage import make_folder, sizes_in
-from pangu_jax.storage.key_value_store import DamagedError, explaining, new_context, open_database, open_files
+from pangu_jax.storage.key_value_store import DamagedError, explaining, open_database, open_files
 from pangu_jax.storage.zarr_tensor import ZarrTensor
 
 COMMIT_FILE = "commit_success.txt"
@@ -58,7 +58,7 @@ class Checkpoint:
 
     @cached_property
     def store(self) -> Any:
-        return (open_database if self._metadata[1] else open_files)(self.path, new_context())
+        return (open_database if self._metadata[1] else open_files)(self.path)
 
     def require(self, names: Iterable[str]) -> None:
         for name in names:

@@ -3,6 +3,7 @@
 Orbax makes these itself only for disks and gs://, and with file locks that some cluster file systems lack.
 """
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -34,17 +35,12 @@ class DamagedError(UserError):
     """The stored bytes are wrong or missing, so reading them again will not help."""
 
 
-def new_context() -> Any:
-    """Stores that share one share its threads, connections and credentials."""
-    return tensorstore.Context(CONTEXT)
-
-
-def open_files(path: epath.Path, context: Any) -> Any:
+def open_files(path: epath.Path) -> Any:
     """Format version 1: a file for each key."""
-    return tensorstore.KvStore.open(_driver(path), context=context).result()
+    return tensorstore.KvStore.open(_driver(path), context=_context()).result()
 
 
-def open_database(path: epath.Path, context: Any, data_file_bytes: int = 0) -> Any:
+def open_database(path: epath.Path, data_file_bytes: int = 0) -> Any:
     """Format version 2: an OCDBT database, which packs all its values into a few files."""
     spec = {
         "driver": "ocdbt",
@@ -54,7 +50,7 @@ def open_database(path: epath.Path, context: Any, data_file_bytes: int = 0) -> A
         "cache_pool": {"total_bytes_limit": INDEX_CACHE_BYTES},
         "target_data_file_size": data_file_bytes,
     }
-    return tensorstore.KvStore.open(spec, context=context).result()
+    return tensorstore.KvStore.open(spec, context=_context()).result()
 
 
 @contextmanager
@@ -69,6 +65,14 @@ def explaining(action: str, what: object) -> Iterator[None]:
         if action == "read" and DAMAGE.search(str(error)) and not errno:
             raise DamagedError(f"{what} is damaged: {cause}") from None
         raise UserError(f"cannot {action} {what}: {cause}") from None
+
+
+@functools.cache
+def _context() -> Any:
+    """One for the process, so that credentials are looked up once and not at each save."""
+    # With keys in the environment, AWS's search of the other sources would only log errors.
+    keys = {"aws_credentials": {"type": "environment"}} if os.environ.get("AWS_ACCESS_KEY_ID") else {}
+    return tensorstore.Context(CONTEXT | keys)
 
 
 def _driver(path: epath.Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import tensorstore
 from etils import epath
 
 from input_pipeline.io.errors import UserError
-from pangu_jax.storage.key_value_store import explaining, new_context, open_database
+from pangu_jax.storage.key_value_store import explaining, open_database
 from pangu_jax.storage.zarr_tensor import create_array
 from partitioning.stacks import Blocks
 
@@ -29,7 +29,7 @@ class ShardWriter:
     """One host's part in one save."""
 
     def __init__(self, path: epath.Path, abandoned: threading.Event) -> None:
-        self._path, self._abandoned, self._context = path, abandoned, new_context()
+        self._path, self._abandoned = path, abandoned
         self._expected_keys = 0  # from all hosts
 
     def write(self, tensors: dict[str, Any]) -> None:
@@ -37,7 +37,7 @@ class ShardWriter:
         own_bytes = sum(_stored_bytes(x) for x in tensors.values() if isinstance(x, Blocks))
         size = data_file_bytes(own_bytes or LAZY_BYTES, jax.process_count())
         with explaining("write", self._path):
-            database = open_database(self._path_of(jax.process_index()), self._context, size)
+            database = open_database(self._path_of(jax.process_index()), size)
             while tensors:  # each transaction adds files, so there is one unless memory needs more
                 transaction, lazy_bytes = tensorstore.Transaction(atomic=True), 0
                 while tensors and lazy_bytes < LAZY_BYTES:
@@ -52,10 +52,10 @@ class ShardWriter:
         """On the first host, once all have written. Only their indexes are copied."""
         with explaining("write", self._path):
             whole, transaction = (
-                open_database(self._path, self._context),
+                open_database(self._path),
                 tensorstore.Transaction(atomic=True),
             )
-            parts = (open_database(self._path_of(x), self._context) for x in range(jax.process_count()))
+            parts = (open_database(self._path_of(x)) for x in range(jax.process_count()))
             for copy in [x.experimental_copy_range_to(whole.with_transaction(transaction)) for x in parts]:
                 copy.result()
             self._commit(transaction)

@@ -6,7 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import orjson
 import tensorstore
+
+# Nothing else changes a checkpoint. By default each tensor would fetch the database's manifest again.
+ZARR = {"driver": "zarr3", "recheck_cached_data": False, "recheck_cached_metadata": False}
 
 
 class ZarrTensor:
@@ -46,13 +50,7 @@ class ZarrTensor:
 
     @cached_property
     def _array(self) -> Any:
-        spec = {
-            "driver": "zarr3",
-            "fill_missing_data_reads": False,  # by default a lost block would be read as zeros
-            # A checkpoint never changes. By default every read would first fetch the database's manifest.
-            "recheck_cached_data": False,
-            "recheck_cached_metadata": False,
-        }
+        spec = ZARR | {"fill_missing_data_reads": False}  # by default a lost block would be read as zeros
         with self._reading(self._name):
             return tensorstore.open(spec, kvstore=self._store / f"{self._name}/", read=True).result()
 
@@ -67,5 +65,10 @@ def create_array(
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
         "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
     }
-    spec = {"driver": "zarr3", "metadata": metadata, "store_data_equal_to_fill_value": True}
-    return tensorstore.open(spec, kvstore=store / f"{name}/", create=True, open=True, dtype=dtype).result()
+    spec = ZARR | {"metadata": metadata, "store_data_equal_to_fill_value": True}
+    # TensorStore's own `create` would ask the store whether the array exists: a request for each tensor.
+    array = tensorstore.open(
+        spec, kvstore=store / f"{name}/", dtype=dtype, open=True, assume_metadata=True
+    ).result()
+    array.kvstore["zarr.json"] = orjson.dumps(array.spec().to_json()["metadata"])
+    return array

@@ -67,10 +67,12 @@ def python(program, *args, env):
 
 @pytest.mark.parametrize("emulated", [emulated_s3, emulated_gcs])
 def test_a_run_trains_resumes_and_opens_on_an_object_store(emulated, unbroken):
-    with emulated() as (url, env):
+    with emulated() as sound, flaky(sound, latency=0, failure_rate=0) as ((url, env), faults):
         env = for_tensorstore(env)
         command = flags(f"{url}/run", train__checkpoint_every=100, train__keep_checkpoints=1)
         succeeds(*command, "--stop_at=7", env=env)
+        saving = [path for _, path in faults.requests if "process_0" in path]
+        assert 0 < len(saving) < 15, saving  # for some 90 tensors
         assert "resuming from step 7" in succeeds(*command, env=env).stderr
         found = json.loads(python(READ_BACK, url, env=env))
     assert (found["losses"], found["steps"], found["event_files"]) == (losses(unbroken), [15], 2)
