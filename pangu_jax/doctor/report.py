@@ -6,12 +6,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import jax
 
 from input_pipeline.io.errors import UserError
 from partitioning.hosts import decide_on_first_host
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ def silence_gloo() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
-def on_every_host(check: Callable[[], object]) -> None:
+def on_every_host(check: Callable[[], T]) -> T:
     """If `check` fails on any host, all raise the first such host's error."""
 
     def raise_first(errors: list[str | None]) -> None:
@@ -68,7 +70,8 @@ def on_every_host(check: Callable[[], object]) -> None:
 
     own = None
     try:
-        check()
+        result = check()
     except (UserError, OSError) as error:
-        own = str(error)
+        own = str(error) or repr(error)
     decide_on_first_host(own, raise_first)
+    return result

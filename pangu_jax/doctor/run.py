@@ -1,5 +1,7 @@
 """The checks in order. Those that compile wait until the quick ones have passed."""
 
+from functools import partial
+
 import jax
 
 from pangu_jax import planning
@@ -11,7 +13,6 @@ from pangu_jax.runtime import use_compilation_cache
 from pangu_jax.training.preflight import few_hosts
 from partitioning import hosts
 from partitioning.launchers import Launch
-from partitioning.plan import Plan
 from partitioning.planner.hardware import CPU, HARDWARE
 
 # For a launch that names no config: the head size of 350M, and little else.
@@ -41,9 +42,8 @@ def examine(launch: Launch | None, config: Config | None, workdir: str | None, s
             report.line("ok", "data", setup.check_data(config))
     if config:
         with report.check("plan"):
-            plans: list[Plan] = []
-            on_every_host(lambda: plans.append(planning.plan_for(config, jax.devices())))
-            hosts.require_same("plan", str(plan := plans[0]))
+            plan = on_every_host(partial(planning.plan_for, config, jax.devices()))
+            hosts.require_same("plan", str(plan))
             report.line("ok", "plan", str(plan))
     report.stop_if_failed()
 

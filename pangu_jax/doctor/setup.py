@@ -29,7 +29,7 @@ SOURCE = "pangu_jax", "partitioning", "input_pipeline"
 def check_versions() -> str:
     versions: dict[str, str] = {}
     for found in distributions():  # in the order of sys.path, so the first is the one imported
-        if PACKAGES.fullmatch(name := re.sub("[-_.]+", "-", found.metadata.get("Name", "")).lower()):
+        if PACKAGES.fullmatch(name := re.sub("[-_.]+", "-", found.name or "").lower()):
             versions.setdefault(name, found.version)
     on_every_host(lambda: _check_cuda_plugin(versions))
     versions = {"Python": platform.python_version(), **dict(sorted(versions.items()))}
