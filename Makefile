@@ -12,6 +12,8 @@ PYTEST = NUMBA_CACHE_DIR="$(CACHE)/numba" JAX_COMPILATION_CACHE_DIR="$(CACHE)/ja
 # These run on the oldest Python, with the quick tests of what depends most on JAX's version.
 EXTRAS := torch or spark or browser
 QUICK := not (slow or $(EXTRAS) or mindspore or gpu)
+SLOW := slow and not ($(EXTRAS) or mindspore or gpu)
+TRAINING := tests/training tests/launch tests/storage
 SMOKE := tests/formats tests/model tests/kernels tests/training/test_step.py
 
 demo: .venv/installed
@@ -21,8 +23,14 @@ demo: .venv/installed
 test: .venv/installed-for-tests
 	$(PYTEST) -m "$(QUICK)" $(TEST_FLAGS)
 
-test-slow: .venv/installed-for-ci
-	$(PYTEST) -m "slow and not ($(EXTRAS) or mindspore or gpu)" $(TEST_FLAGS)
+# In two halves, so that two cores finish together.
+test-slow: test-slow-training test-slow-rest
+
+test-slow-training: .venv/installed-for-ci
+	$(PYTEST) -m "$(SLOW)" $(TEST_FLAGS) $(TRAINING)
+
+test-slow-rest: .venv/installed-for-ci
+	$(PYTEST) -m "$(SLOW)" $(TEST_FLAGS) $(TRAINING:%=--ignore=%)
 
 test-oldest: .venv-oldest/installed
 	$(PYTEST) -m "$(QUICK)" $(SMOKE)
@@ -52,7 +60,7 @@ lint: .venv-oldest/installed
 
 .venv-oldest/installed: pyproject.toml requirements.txt
 	test -d $(@D) || "$(call first-python,3.11 3.12 3.13)" -m venv $(@D)
-	$(INSTALL) ".[dev,spark,torch]"
+	$(INSTALL) ".[dev,spark,test-torch]"
 	touch $@
 
 # MindSpore needs NumPy 1, so it lives apart.
@@ -61,4 +69,4 @@ lint: .venv-oldest/installed
 	$(@D)/bin/python $(PIP) --requirement $<
 	touch $@
 
-.PHONY: demo test test-slow test-oldest test-mindspore lint
+.PHONY: demo test test-slow test-slow-training test-slow-rest test-oldest test-mindspore lint

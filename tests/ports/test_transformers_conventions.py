@@ -194,7 +194,7 @@ def test_resized_embeddings_stay_tied_and_keep_the_old_logits(load, export):
 
 
 def test_lora_with_the_trainer_teaches_the_model_where_to_stop(load, export, tmp_path):
-    peft = pytest.importorskip("peft", reason="needs the dev extra")
+    peft = pytest.importorskip("peft", reason="needs the test-torch extra")
     import transformers
 
     # As in a trained model, the word vectors are far enough apart for LoRA to single one out.
