@@ -1,5 +1,6 @@
 """Meshes of chips that are not here, for the compiler alone."""
 
+import math
 from importlib.util import find_spec
 from typing import Any
 
@@ -26,8 +27,10 @@ def absent_mesh(plan: Plan, chip: str) -> Any:
     if find_spec("jax_plugins") is None:
         raise UserError(f'compiling for {chip} needs the CUDA compiler, though no GPU: pip install ".[cuda]"')
     description = _describe(CHIPS[chip].hardware, gpus[chip])
+    # XLA gives collectives within a server a stream of their own, so it must know where the servers end.
+    server = math.gcd(plan.chips, CHIPS[chip].hardware.chips_per_server)
     topology = topologies.get_topology_desc(
-        chip, "cuda", topology=f"1x{plan.chips}x1", target_config=description
+        chip, "cuda", topology=f"{plan.chips // server}x1x{server}", target_config=description
     )
     return build_mesh(plan, topology.devices)
 

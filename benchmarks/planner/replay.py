@@ -11,10 +11,10 @@ from scipy.optimize import least_squares
 from pangu_jax import load_config
 from pangu_jax.training.compile_only import compile_step
 from partitioning.compiled.hlo import Module
-from partitioning.compiled.replay import Replay, replay
-from partitioning.compiled.roofline import Rates
 from partitioning.plan import Plan
 from partitioning.planner.hardware import HARDWARE
+from partitioning.planner.replay import Replay, replay
+from partitioning.planner.roofline import Rates
 
 SHARE_WEIGHT = 0.3  # a profile's shares are rougher than a step's time
 

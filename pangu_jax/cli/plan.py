@@ -21,7 +21,7 @@ from partitioning.planner.hardware import CPU, HARDWARE
 
 if TYPE_CHECKING:
     from pangu_jax.training.compile_only import CompiledStep
-    from partitioning.compiled.replay import Replay
+    from partitioning.planner.replay import Replay
     from partitioning.planner.search import Estimate, Search
 
 TAKES_OVERRIDES = True
@@ -124,7 +124,7 @@ def _search(args: argparse.Namespace, config: Config) -> "Search":
 
 def _compile(config: Config, chosen: "Estimate") -> "tuple[CompiledStep, Replay]":
     from pangu_jax.training.compile_only import compile_step
-    from partitioning.compiled.replay import replay
+    from partitioning.planner.replay import replay
 
     logger.info("compiling the step for %d × %s", chosen.plan.chips, chosen.hardware.name)
     compiled = compile_step(config, chosen.plan, chosen.hardware.name)

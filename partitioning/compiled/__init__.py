@@ -1,1 +1,1 @@
-"""Reading a compiled program: what it holds and sends, and a replay that gives its time."""
+"""Reading a compiled program: its instructions, what it holds and sends, and the integers that steer it."""

@@ -6,7 +6,7 @@ from html import escape
 
 import numpy as np
 
-from partitioning.compiled.replay import Replay, Span
+from partitioning.planner.replay import Replay, Span
 from partitioning.planner.search import Estimate
 from partitioning.planner.step_time import Costs
 from partitioning.rules import DATA, STAGE, mesh_shape

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 
-from partitioning.compiled.replay import Replay
 from partitioning.planner.hardware import GIB
 from partitioning.planner.links import links_of
+from partitioning.planner.replay import Replay
 from partitioning.planner.search import Estimate, Search
 from partitioning.rules import DATA, STAGE, TENSOR
 

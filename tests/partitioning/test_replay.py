@@ -10,10 +10,10 @@ import pytest
 from pangu_jax.training.compile_only import compile_step
 from partitioning.compiled.hlo import Instruction, Module, groups_of
 from partitioning.compiled.integers import Frame
-from partitioning.compiled.replay import DECISION_SECONDS, replay
-from partitioning.compiled.roofline import Rates
 from partitioning.plan import Plan
 from partitioning.planner.hardware import HARDWARE
+from partitioning.planner.replay import DECISION_SECONDS, replay
+from partitioning.planner.roofline import Rates
 from tests.models import small_config
 
 # A product of two [1000, 1000] takes 2 s, and 1,000,000 bytes cross a link in 1 s. Memory is all but free.

@@ -16,9 +16,9 @@ import numpy as np
 
 from partitioning.compiled.hlo import Computation, Instruction, Module, groups_of
 from partitioning.compiled.integers import DependsOnDataError, Frame, Lazy
-from partitioning.compiled.roofline import Rates, Roofline
 from partitioning.plan import Plan
 from partitioning.planner.hardware import Hardware
+from partitioning.planner.roofline import Rates, Roofline
 
 # A GPU waits while its host reads a branch's index or a loop's condition. An order of magnitude, not fitted.
 DECISION_SECONDS = 20e-6
