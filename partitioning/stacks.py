@@ -84,7 +84,8 @@ def _views(
 ) -> list[tuple[int, Index, Any]]:
     """For each layer in a shard: its index, where its values belong in its tensor, and those less padding."""
     place = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, spec.shape, strict=True))
-    real = shard[*(slice(part.stop - part.start) for part in place), ...]  # a view, even of a scalar
+    unpadded: Any = (*(slice(part.stop - part.start) for part in place), ...)  # a view, even of a scalar
+    real = shard[unpadded]
     if not spec.stacked:
         return [(0, place, real)]
     return [(layer, place[1:], real[at, ...]) for at, layer in enumerate(placement.layer_order[place[0]])]

@@ -111,8 +111,8 @@ class CheckpointWriter:
             if jax.process_index() == 0:
                 with suppress(UserError, OSError):
                     self._checkpoints.remove_unfinished()  # the next try needs the room
-            error = failures[0]
-            raise SaveError(str(error) if isinstance(error, UserError) else f"cannot write {path}: {error}")
+            first = failures[0]
+            raise SaveError(str(first) if isinstance(first, UserError) else f"cannot write {path}: {first}")
         if jax.process_index() == 0:
             self._pruner.submit(self._prune)
 

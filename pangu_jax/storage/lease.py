@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import fsspec
 from etils import epath
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
+from input_pipeline.io.object_store import client_for
 from input_pipeline.io.output import write_whole
 from input_pipeline.io.storage import make_folder, sizes_in
 
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Lease:
     def __init__(self, run: epath.Path) -> None:
         self._run, self._folder = run, run / ".lease"
-        self._store = fsspec.filesystem(str(run).partition("://")[0] if is_remote(run) else "file")
+        self._store = client_for(run) if is_remote(run) else None
         self._number = 0
 
     @contextmanager
@@ -77,13 +77,13 @@ class Lease:
         return max((int(name) for name in sizes_in(self._folder) if name.isdecimal()), default=0)
 
     def _read(self) -> bytes:
-        content = self._store.cat_file(str(self._file))
+        content = self._store.cat_file(str(self._file)) if self._store else self._file.read_bytes()
         return content if content.replace(b".", b"", 1).isdigit() else GIVEN_UP
 
     def _create(self) -> bool:
         stamp = _now()
         try:
-            if is_remote(self._run):
+            if self._store:
                 self._store.pipe_file(str(self._file), stamp, mode="create")
             else:
                 make_folder(self._folder)
@@ -94,7 +94,7 @@ class Lease:
         return True
 
     def _write(self, content: bytes) -> None:
-        if is_remote(self._run):
+        if self._store:
             self._store.pipe_file(str(self._file), content)
         else:
             write_whole(self._file, content)

@@ -70,5 +70,5 @@ def create_array(
     array = tensorstore.open(
         spec, kvstore=store / f"{name}/", dtype=dtype, open=True, assume_metadata=True
     ).result()
-    array.kvstore["zarr.json"] = orjson.dumps(array.spec().to_json()["metadata"])
+    store[f"{name}/zarr.json"] = orjson.dumps(array.spec().to_json()["metadata"])
     return array

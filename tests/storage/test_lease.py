@@ -1,4 +1,4 @@
-"""Two trainers on one run folder in an object store. The quick tests use a store in memory."""
+"""Two trainers on one run folder in an object store. The quick tests keep the lease on a disk."""
 
 import errno
 import fcntl
@@ -6,10 +6,11 @@ import itertools
 import shutil
 import subprocess
 import sys
-import uuid
+from pathlib import Path
+from types import SimpleNamespace
 
-import fsspec
 import pytest
+from etils import epath
 
 from input_pipeline.io.errors import UserError
 from pangu_jax.storage import lease
@@ -19,16 +20,11 @@ from tests.commands import ROOT, environment
 from tests.input_pipeline.object_stores import emulated_gcs, emulated_s3
 
 
-class Url(str):
-    def __truediv__(self, name):
-        return Url(f"{self}/{name}")
-
-
 @pytest.fixture
-def run(monkeypatch):
+def run(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.01)
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 3600)
-    return Url(f"memory://{uuid.uuid4().hex}")
+    return epath.Path(tmp_path)
 
 
 def test_a_second_trainer_is_refused_until_the_first_has_ended(run):
@@ -58,7 +54,8 @@ def test_a_trainer_that_fell_silent_is_replaced_and_may_not_write_again(run, mon
 @pytest.mark.parametrize("content", [b"99999999999", b"", b"damaged"])
 def test_a_wrong_clock_or_a_damaged_lease_does_not_block_the_run(run, monkeypatch, content):
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.05)
-    fsspec.filesystem("memory").pipe_file(run / ".lease/7", content)
+    (run / ".lease").mkdir()
+    (run / ".lease/7").write_bytes(content)
     with (ours := Lease(run)).held():
         ours.confirm()
 
@@ -74,10 +71,15 @@ def test_a_live_trainer_whose_clock_is_far_behind_is_not_replaced(run, monkeypat
 
 
 def test_a_request_whose_answer_was_lost_still_takes_the_lease(run, monkeypatch):
-    store = fsspec.filesystem("memory")
-    pipe_file = store.pipe_file
-    monkeypatch.setattr(store, "pipe_file", lambda *x, **mode: [pipe_file(*x, **mode) for _ in range(2)])
-    with (ours := Lease(run)).held():
+    def pipe_file(path, content, mode="overwrite"):
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_bytes(content)
+        if mode == "create":
+            raise FileExistsError  # as the second try finds
+
+    ours = Lease(run)
+    ours._store = SimpleNamespace(pipe_file=pipe_file, cat_file=lambda path: Path(path).read_bytes())
+    with ours.held():
         ours.confirm()
 
 

@@ -122,7 +122,7 @@ def test_data_that_cannot_be_read_stops_the_run_after_a_save(train_on, tmp_path,
         if step == 5:
             raise UserError("the file is truncated")
 
-    before_each(monkeypatch, TrainingData, "rows", fail)
+    before_each(monkeypatch, TrainingData, "_rows", fail)
     with pytest.raises(UserError, match="truncated"):
         train_on(1, run_config(), tmp_path)
     assert saved_steps(tmp_path) == [len(metrics(tmp_path))]
