@@ -38,7 +38,7 @@ def launch(config: Config, workdir: str, args: argparse.Namespace) -> None:
 
     from pangu_jax import train
     from pangu_jax.planning import claim_gpu_memory
-    from partitioning.hosts import join_cluster
+    from partitioning.cluster import join_cluster
 
     claim_gpu_memory()
     join_cluster(args.coordinator, args.num_processes, args.process_id, args.tpu_pod)

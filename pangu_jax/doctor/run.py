@@ -11,7 +11,7 @@ from pangu_jax.doctor.report import Report, on_every_host, silence_gloo
 from pangu_jax.kernels.choice import Target, training_kernels
 from pangu_jax.runtime import use_compilation_cache
 from pangu_jax.training.preflight import few_hosts
-from partitioning import hosts
+from partitioning import cluster, hosts
 from partitioning.launchers import Launch
 from partitioning.planner.hardware import CPU, HARDWARE
 
@@ -23,7 +23,7 @@ def examine(launch: Launch | None, config: Config | None, workdir: str | None, s
     """Prints a line for each check, and raises UserError if one fails."""
     planning.claim_gpu_memory()
     if launch:
-        hosts.connect(launch, seconds)
+        cluster.connect(launch, seconds)
     process_id, processes = hosts.place_in_job()
     report = Report(process_id == 0, seconds)
     report.line("ok", "launch", f"{processes} processes ({launch.launcher})" if launch else "one process")

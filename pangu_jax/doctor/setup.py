@@ -19,7 +19,7 @@ from pangu_jax.doctor.report import on_every_host
 from pangu_jax.planning import hardware_of
 from pangu_jax.storage.run_folder import RunFolder
 from pangu_jax.training.preflight import few_hosts
-from partitioning import hosts
+from partitioning import cluster, hosts
 from partitioning.gpus import visible_gpus
 
 PACKAGES = re.compile(r"jax|jaxlib|jax-cuda\d+-(plugin|pjrt)|libtpu|flax|optax|orbax-checkpoint|numpy|numba")
@@ -60,9 +60,9 @@ def _source_digest() -> str:
 
 def check_devices() -> str:
     if jax.distributed.is_initialized():
-        hosts.claim_gpus()
+        cluster.claim_gpus()
     on_every_host(_check_backend)
-    hosts.check_devices()
+    cluster.check_devices()
     memory, cores = hardware_of(jax.devices()).memory_gib, len(os.sched_getaffinity(0))
     return (
         f"{len(jax.devices())} × {jax.devices()[0].device_kind} of {memory:.1f} GiB; "
@@ -79,7 +79,7 @@ def _check_backend() -> None:
         backend = jax.default_backend()
     except RuntimeError as error:
         raise UserError(f"JAX cannot open its devices ({str(error).splitlines()[0]}); {advice}") from None
-    if backend == "cpu" and not hosts.platforms_asked_for() and (gpus := visible_gpus()):
+    if backend == "cpu" and not cluster.platforms_asked_for() and (gpus := visible_gpus()):
         raise UserError(f"the driver shows {len(gpus)} GPUs, but JAX would train on the CPU; {advice}")
 
 

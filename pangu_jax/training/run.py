@@ -34,7 +34,8 @@ from pangu_jax.training.step import Trainer, TrainState
 from pangu_jax.training.stopping import StopRequest
 from pangu_jax.tuning.mixture import TuningData
 from pangu_jax.tuning.report import Report
-from partitioning.hosts import drop_unshared_compilation_cache, join_cluster
+from partitioning.cluster import join_cluster
+from partitioning.hosts import drop_unshared_compilation_cache
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
 

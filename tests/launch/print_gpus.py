@@ -6,7 +6,7 @@ import sys
 import jax
 
 from input_pipeline.io.errors import UserError
-from partitioning.hosts import claim_gpus, connect
+from partitioning.cluster import claim_gpus, connect
 from partitioning.launchers import find_launch
 
 try:

@@ -93,7 +93,7 @@ def away_from_the_checkout(tmp_path, monkeypatch):
 
 def test_gpus_that_jax_does_not_use(monkeypatch):
     monkeypatch.setattr(setup, "visible_gpus", lambda: ["a", "b"])
-    monkeypatch.setattr(setup.hosts, "platforms_asked_for", lambda: None)
+    monkeypatch.setattr(setup.cluster, "platforms_asked_for", lambda: None)
     assert "the driver shows 2 GPUs, but JAX would train on the CPU" in failure()
 
 

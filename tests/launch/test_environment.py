@@ -6,8 +6,8 @@ import jax
 import pytest
 
 from input_pipeline.io.errors import UserError
+from partitioning.cluster import join_cluster
 from partitioning.gpus import assign_gpus
-from partitioning.hosts import join_cluster
 from partitioning.launchers import Launch, find_launch, first_host
 
 SRUN = {
