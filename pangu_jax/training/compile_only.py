@@ -11,7 +11,7 @@ from input_pipeline.dataset.rows import Rows
 from pangu_jax.config import Config
 from pangu_jax.planning import target_named, workload_of
 from pangu_jax.training.step import Trainer
-from partitioning.absent_chips import absent_mesh
+from partitioning.absent_chips import absent_mesh, compile_without_chips
 from partitioning.compiled import summary
 from partitioning.compiled.hlo import Module
 from partitioning.plan import Plan
@@ -27,7 +27,7 @@ class CompiledStep(NamedTuple):
 def compile_step(config: Config, plan: Plan, chip: str) -> CompiledStep:
     # JAX would pass a large schedule table as an argument, where a replay could not read it.
     with _jax_option("jax_embedded_constants_max_bytes", 2**30):
-        compiled = lower_step(config, plan, chip).compile()
+        compiled = compile_without_chips(lower_step(config, plan, chip))
     module = Module.of(compiled)
     return CompiledStep(summary.memory_gib(compiled), summary.collectives(module), module, compiled)
 
