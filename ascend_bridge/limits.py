@@ -51,6 +51,5 @@ def _why_not_fused(model: ModelShape, parallel: Parallel, recipe: Recipe) -> str
     rows = recipe.batch_size // (parallel.data * parallel.microbatches)
     if model.num_heads // parallel.tensor > 256 or rows > 2000 or model.seq_len > 512_000:
         return "on one chip, the kernel takes at most 256 heads, and 2,000 rows of 512,000 tokens"
-    return why_no_flash_attention(
-        model.hidden_size // model.num_heads, recipe.dtype, recipe.attention_dropout
-    )
+    head_size = model.hidden_size // model.num_heads
+    return why_no_flash_attention(head_size, recipe.dtype, recipe.attention_dropout)

@@ -156,10 +156,8 @@ def _batches(plan: RunPlan, weights: ParameterTuple, stage: int, replica: int) -
             groups[weight.shape, row_parallel, is_sharded].append(index)
     batches = []
     for (shape, row_parallel, is_sharded), indices in groups.items():
-        size, scale = (
-            min(data, MUON_GATHER_SIZE) if is_sharded else 1,
-            plan.recipe.muon.rms * math.sqrt(max(shape)),
-        )
+        size = min(data, MUON_GATHER_SIZE) if is_sharded else 1
+        scale = plan.recipe.muon.rms * math.sqrt(max(shape))
         for start in range(0, len(indices), size):
             batch, assigned, scatter_weights = tuple(indices[start : start + size]), None, None
             if is_sharded:
