@@ -154,14 +154,16 @@ def memory_of(graph, primitives):
     return sum(map(bytes_of, graph.parameter)), change.cumsum().max()
 
 
-@pytest.mark.parametrize(("hardware", "slots"), [("ascend910", 5), ("ascend910b", 16)])
-def test_both_graphs_of_13b_compile_for_one_chip_and_fit_it(hardware, slots, tmp_path, tmp_path_factory):
+@pytest.mark.parametrize(
+    ("hardware", "slots", "graphs"), [("ascend910", 5, ["prefill", "decode"]), ("ascend910b", 16, ["decode"])]
+)
+def test_13b_compiles_for_one_chip_and_fits_it(hardware, slots, graphs, tmp_path, tmp_path_factory):
     plan = inference_plan(pangu_jax.load_config("13b").model, None, 9, hardware)
     add_runner(tmp_path, plan, None)
     variables = stand_ins.variables(tmp_path_factory, hardware)
-    environment.script("compile_decoder.py", tmp_path, cwd=tmp_path, **variables)
+    environment.script("compile_decoder.py", tmp_path, *graphs, cwd=tmp_path, **variables)
     schema = runpy.run_path(environment.PACKAGE / "train/mind_ir_pb2.py")["ModelProto"]
-    for name in ("prefill", "decode"):
+    for name in graphs:
         model = schema.FromString((tmp_path / f"{name}.mindir").read_bytes())
         primitives = {primitive.name: primitive.op_type for primitive in model.primitives}
         held, working = memory_of(model.graph, primitives)

@@ -1,4 +1,4 @@
-"""Compiles an export's two inference graphs on the stand-in libraries. Usage: compile_decoder.py EXPORT
+"""Compiles inference graphs on the stand-in libraries. Usage: compile_decoder.py EXPORT (prefill|decode)...
 
 It needs no weights, and writes the finished graphs without them.
 """
@@ -21,7 +21,8 @@ exported = plan.InferencePlan.read(export / "inference.json")
 cluster.use_device("Ascend")
 assert (simulation.CHIP, simulation.jit_level()) == (exported.hardware, "O0")
 model = decoder.Decoder(exported, min(exported.streams_that_fit("float16"), plan.DEFAULT_STREAMS), "float16")
-for name, shape in {"prefill": (1, model.chunk), "decode": (model.slots, 1)}.items():
+for name in sys.argv[2:]:
+    shape = {"prefill": (1, model.chunk), "decode": (model.slots, 1)}[name]
     model.graph.compile(*(ms.Tensor(np.zeros(shape, np.int32)) for _ in range(4)))
     finished = _cell_graph_executor._get_func_graph_proto(
         model.graph, model.graph.compile_phase, "mind_ir", incremental=True
