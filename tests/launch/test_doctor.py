@@ -6,12 +6,15 @@ import socket
 import subprocess
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.util import find_spec
 
 import jax
 import pytest
 
 from pangu_jax import load_config
 from pangu_jax.doctor import gradients, setup, speeds
+from pangu_jax.doctor.run import SMALL
+from pangu_jax.training.compile_only import compile_step
 from partitioning import executor, sharded_loss
 from partitioning.plan import Plan, Workload
 from partitioning.planner.hardware import HARDWARE
@@ -146,6 +149,21 @@ def test_the_small_model_keeps_the_jobs_mesh_and_head_size(name, plan):
     small.check(Workload(**model | {"batch_size": config.train.batch_size}), plan.chips)
     assert (small.tensor, small.pipeline) == (plan.tensor, plan.pipeline)
     assert config.model.head_size == job.model.head_size and config.model.hidden_size <= 2048
+
+
+@slow
+@pytest.mark.skipif(not find_spec("jax_plugins"), reason="needs the cuda extra, though no GPU")
+@pytest.mark.parametrize(
+    "job, plan",
+    [
+        (SMALL, gradients.plan_with_every_axis(8)),
+        (load_config("200b"), Plan(data=2, tensor=8, pipeline=2, microbatches=4, optimizer_shard=True)),
+    ],
+    ids=["no config", "200b"],
+)
+def test_the_small_model_compiles_for_h100s_with_the_jobs_attention(job, plan):
+    job = replace(job, train=replace(job.train, dtype="bfloat16"))
+    assert "mosaic_gpu" in compile_step(*gradients.shrunk(job, plan), "h100").program.as_text()
 
 
 @pytest.mark.parametrize("tflops", [600, 2000])
