@@ -48,6 +48,13 @@ def test_dropout_follows_its_key(loaded):
     assert np.array_equal(dropped(0), dropped(0)) and np.abs(dropped(0) - dropped(1)).max() > 0.1
 
 
+def test_the_network_names_no_mesh_axis(loaded):
+    """With no mesh set, a collective or a constraint that named one would fail or show in the trace."""
+    module, variables = loaded
+    traced = str(jax.make_jaxpr(module.apply)(variables, IDS))
+    assert "dot_general" in traced and "sharding_constraint" not in traced and "axis_name" not in traced
+
+
 def test_a_row_past_the_context_is_refused(loaded):
     module, variables = loaded
     with pytest.raises(ValueError, match=r"model\.seq_len=48"):
