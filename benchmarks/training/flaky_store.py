@@ -1,6 +1,6 @@
 """How long a run waits for an object store that is slow, often fails, and once fails for a minute.
 
-    python benchmarks/training/flaky_store.py --seconds=400
+    python benchmarks/training/flaky_store.py --seconds=900
 
 The data and the run folder are in an S3 emulator on loopback, behind a proxy that adds 50 ms to each request
 and fails one in ten. A third of the way through it fails all of them. SIGTERM ends the run. It counts as
@@ -109,7 +109,7 @@ def measure(args: argparse.Namespace, scratch: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--input", default=ROOT / "configs/sample.txt", help="text to train on")
-    parser.add_argument("--seconds", type=float, default=400, help="of the run, outside the outage")
+    parser.add_argument("--seconds", type=float, default=900, help="of the run, outside the outage")
     parser.add_argument("--save_seconds", type=float, default=45, help="between checkpoints")
     parser.add_argument("--step_seconds", type=float, default=0.5)
     parser.add_argument("--child", help=argparse.SUPPRESS)

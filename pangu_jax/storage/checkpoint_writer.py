@@ -53,6 +53,10 @@ class CheckpointWriter:
         self._saving = self._saver.submit(self._save, step, dict(tensors), validation_loss)
 
     @property
+    def is_busy(self) -> bool:
+        return bool(self._saving and not self._saving.done())
+
+    @property
     def has_failed(self) -> bool:
         """Whether `wait` would raise now."""
         return bool(self._saving and self._saving.done() and self._saving.exception())

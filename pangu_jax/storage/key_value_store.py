@@ -17,7 +17,7 @@ from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
 
 # Passing errors (429, 503, a reset) are retried for about ten minutes.
-RETRIES = {"max_retries": 125, "initial_delay": "0.05s", "max_delay": "5s"}
+RETRIES = {"max_retries": 300, "initial_delay": "0.05s", "max_delay": "2s"}
 CONTEXT = {
     "s3_request_retries": RETRIES,
     "gcs_request_retries": RETRIES,

@@ -64,7 +64,9 @@ def run_steps(
             if len(validation_rows.ids) and (step % train.eval_every == 0 or step == train.steps):
                 validation = monitor.flush(partial(validate, state))
 
-            stop, overdue = any_host(stop_request.is_set, time.monotonic() > next_save or writer.has_failed)
+            # A save by the clock is put off while the last is being written, so that no step waits for it.
+            wants_save = writer.has_failed or (time.monotonic() > next_save and not writer.is_busy)
+            stop, overdue = any_host(stop_request.is_set, wants_save)
             if stop:
                 logger.info("stopping once step %d is saved", step)
             if stop or overdue or step % train.checkpoint_every == 0 or step == steps[-1]:

@@ -1,17 +1,27 @@
 import shutil
 import subprocess
+import time
 
 import numpy as np
 import pytest
 
 from input_pipeline.io.errors import UserError
+from pangu_jax.storage.shard_writer import ShardWriter
 from tests.commands import command_line, environment, succeeds
 from tests.runs import flags, metrics, run_config, saved_steps, stored
 
 
-def test_the_clock_saves_too(train_on, tmp_path):
-    train_on(1, run_config(train__checkpoint_minutes=1e-9), tmp_path, stop_at=3)
-    assert saved_steps(tmp_path) == [2, 3]
+def test_the_clock_saves_too_but_no_step_waits_for_a_slow_save(train_on, tmp_path, monkeypatch):
+    write = ShardWriter.write
+
+    def slow(*args):
+        while (tmp_path / "metrics.jsonl").read_text().count("\n") < 4:
+            time.sleep(0.01)
+        write(*args)
+
+    monkeypatch.setattr(ShardWriter, "write", slow)
+    train_on(1, run_config(train__checkpoint_minutes=1e-9), tmp_path, stop_at=4)
+    assert saved_steps(tmp_path) == [1, 4]
 
 
 def test_free_space_is_checked_before_the_first_step(train_on, tmp_path, monkeypatch):
