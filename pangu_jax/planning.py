@@ -34,6 +34,7 @@ SUGGESTED = ("h100", "v5p", "ascend910")  # to those who have no accelerator
 HOPPER = Software(speedup=1.2, unrolled_speedup=1.4)
 ASCEND_RUNNER = Software(
     sequence_parallel=False,
+    overlap="backward",
     gathers_once=True,
     casts_at_use=True,
     stores_float32=True,
@@ -114,6 +115,7 @@ def program_of(config: Config, hardware: Hardware, target: Target | None = None)
         attention="fused" if fused else "blocked",
         stores_mask=kernels.attention_name != "Hopper flash",
         most_unrolled_layers=target.most_unrolled_layers,
+        reduces_in_16_bits=activation_dtype(dtype) == "bfloat16",
         logit_rows=kernels.logit_rows,
     )
     if hardware.name in CHIPS and CHIPS[hardware.name].platform == "ascend":

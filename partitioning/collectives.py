@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from partitioning.plan import Plan
+from partitioning.plan import MOST_16_BIT_TERMS, Plan, divisors
 from partitioning.rules import AXIS_RULES, DATA, MESH_AXES, TENSOR, WeightSpec, mesh_shape
 
 
@@ -40,14 +42,41 @@ class TensorCollectives:
 
 def gather_weight(plan: Plan, spec: WeightSpec, shard: Array) -> Array:
     """The all-gather of ZeRO and FSDP, for a stack of layers or for one."""
-    axis = _data_axis(plan, spec, shard)
-    return shard if axis is None else lax.all_gather(shard, DATA, axis=axis, tiled=True)
+    axis = data_axis(plan, spec)
+    return shard if axis is None else lax.all_gather(shard, DATA, axis=axis % shard.ndim, tiled=True)
 
 
-def scatter_gradient(plan: Plan, spec: WeightSpec, gradient: Array) -> Array:
-    """The reduce-scatter that reverses `gather_weight`, summing in float32."""
-    axis, gradient = _data_axis(plan, spec, gradient), gradient.astype(jnp.float32)
-    return gradient if axis is None else lax.psum_scatter(gradient, DATA, scatter_dimension=axis, tiled=True)
+def scatter_gradient(plan: Plan, spec: WeightSpec, gradient: Array, dtype: DTypeLike) -> Array:
+    """The reduce-scatter that reverses `gather_weight`. It sums in `dtype`, and gives float32.
+
+    In 16 bits, a long ring would lose terms. So it sums only among neighbours, and `finish_scatter` does the
+    rest once a step, when there is far less to send.
+    """
+    return _scatter(plan, spec, gradient.astype(dtype), _neighbours(plan, dtype))
+
+
+def finish_scatter(plan: Plan, spec: WeightSpec, gradient: Array, dtype: DTypeLike) -> Array:
+    groups = _neighbours(plan, dtype)
+    if len(groups) == 1 or data_axis(plan, spec) is None:
+        return gradient
+    shard = _scatter(
+        plan, spec, gradient.astype(dtype if len(groups) <= MOST_16_BIT_TERMS else jnp.float32), groups.T
+    )
+    # Two rings leave the shards in another order than one would, so each goes on to its owner.
+    return lax.ppermute(shard, DATA, [(int(holder), owner) for owner, holder in enumerate(groups.T.flat)])
+
+
+def _neighbours(plan: Plan, dtype: DTypeLike) -> np.ndarray:
+    """[groups, members] of the data axis."""
+    most = plan.data if jnp.dtype(dtype) == jnp.float32 else MOST_16_BIT_TERMS
+    return np.arange(plan.data).reshape(-1, max(n for n in divisors(plan.data) if n <= most))
+
+
+def _scatter(plan: Plan, spec: WeightSpec, x: Array, groups: np.ndarray) -> Array:
+    if (axis := data_axis(plan, spec)) is not None:
+        among = groups.tolist() if len(groups) > 1 else None
+        x = lax.psum_scatter(x, DATA, scatter_dimension=axis % x.ndim, axis_index_groups=among, tiled=True)
+    return x.astype(jnp.float32)
 
 
 def sum_over_copies(plan: Plan, spec: WeightSpec, gradient: Array) -> Array:
@@ -58,6 +87,7 @@ def sum_over_copies(plan: Plan, spec: WeightSpec, gradient: Array) -> Array:
     return lax.psum(gradient, copies)
 
 
-def _data_axis(plan: Plan, spec: WeightSpec, x: Array) -> int | None:
-    axes = spec.mesh_axes(plan)[-x.ndim :]
-    return axes.index(DATA) if DATA in axes and plan.data > 1 else None
+def data_axis(plan: Plan, spec: WeightSpec) -> int | None:
+    """Counted from the end, so that it is the same for a stack of layers and for one."""
+    axes = spec.mesh_axes(plan)
+    return axes.index(DATA) - len(axes) if DATA in axes and plan.data > 1 else None

@@ -7,6 +7,9 @@ from typing import Literal
 from input_pipeline.io.errors import UserError
 
 Recompute = Literal["none", "selective", "full"]
+# A ring rounds its sum at each chip. Past this many, terms that agree are lost beside their own sum.
+MOST_16_BIT_TERMS = 128
+LEAST_MESSAGE = 750_000  # weights from each chip; for fewer, a ring's latency is a large part of its time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +54,26 @@ class Plan:
         return self.data * self.tensor * self.pipeline
 
     @property
+    def is_sharded(self) -> bool:
+        return self.optimizer_shard and self.data > 1
+
+    @property
     def gathers_layer_by_layer(self) -> bool:
         """Whether sharded weights are gathered at each use, as in FSDP. A pipeline gathers once a step."""
-        return self.optimizer_shard and self.pipeline == 1 and self.data > 1
+        return self.is_sharded and self.pipeline == 1
+
+    @property
+    def reduces_in_16_bits(self) -> bool:
+        """Whether a run in bfloat16 sums its matrices' gradients over `data` in that type too."""
+        return self.is_sharded or self.data <= MOST_16_BIT_TERMS  # see `scatter_gradient`
+
+    def lanes(self, batch_size: int) -> int:
+        """Unrolled, a microbatch goes in two halves, to hide tensor collectives; see `lanes.py`."""
+        return 2 if self.tensor > 1 and batch_size // (self.data * self.microbatches) % 2 == 0 else 1
 
     def unrolls(self, num_layers: int, most_unrolled_layers: int) -> bool:
-        """Whether the layers are written out, and not looped over. Every chip must have them all at hand."""
-        return self.pipeline == 1 and not self.gathers_layer_by_layer and num_layers <= most_unrolled_layers
+        """Whether a stage's layers are written out, and not looped over; see `layer_loops.py`."""
+        return num_layers // self.pipeline <= most_unrolled_layers
 
     def __str__(self) -> str:
         return " ".join(f"{name}={str(value).lower()}" for name, value in asdict(self).items())
@@ -91,6 +107,11 @@ class Plan:
                 f"parallel.data={self.data} × parallel.tensor={self.tensor} × "
                 f"parallel.pipeline={self.pipeline} is {self.chips} devices, but there are {chips}; {fix} fit"
             )
+
+
+def bucket_size(layer_shard: int) -> int:
+    """Layers that FSDP gathers in one message, if a chip owns `layer_shard` weights of each."""
+    return -(-LEAST_MESSAGE // layer_shard)
 
 
 def divisors(*sizes: int) -> list[int]:

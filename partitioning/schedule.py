@@ -29,6 +29,12 @@ class Schedule(NamedTuple):
     slots: int  # the most chunk activations that a stage holds at once
 
 
+class Phase(NamedTuple):
+    ticks: range
+    gathers: int | None = None  # the chunk whose weights are gathered meanwhile
+    scatters: int | None = None  # or the one whose gradients are reduce-scattered
+
+
 def one_forward_one_backward(stages: int, microbatches: int, interleave: int) -> Schedule:
     # Microbatches travel in groups of `stages`: a group fills the ring, and goes round once for each chunk.
     microbatch, chunk = (x.ravel() for x in np.indices((microbatches, interleave)))
@@ -45,6 +51,27 @@ def one_forward_one_backward(stages: int, microbatches: int, interleave: int) ->
             for column, values in zip(work, (microbatch, chunk, slot), strict=True):
                 column[tick, stage] = values
     return Schedule(forward, backward, int(forward.slot.max()) + 1)
+
+
+def phases_of(schedule: Schedule, pieces: int) -> list[Phase]:
+    """The ticks, cut where sharded matrices can travel beside the passes, in as many ticks as `pieces`.
+
+    A chunk's weights are gathered just before any stage needs them, and its gradients are reduce-scattered
+    once every stage has finished them. Chunk 0 is needed first and finished last, so it is left out.
+    """
+    moving = []
+    for chunk in range(1, schedule.forward.chunk.max() + 1 if pieces else 0):
+        needed = int(np.flatnonzero((schedule.forward.chunk == chunk).any(axis=1))[0])
+        finished = int(np.flatnonzero((schedule.backward.chunk == chunk).any(axis=1))[-1]) + 1
+        moving += [
+            Phase(range(needed - pieces, needed), gathers=chunk),
+            Phase(range(finished, finished + pieces), scatters=chunk),
+        ]
+    phases, done = [], 0
+    for phase in sorted(moving, key=lambda phase: phase.ticks.start):
+        phases += [Phase(range(done, phase.ticks.start)), phase]
+        done = phase.ticks.stop
+    return [phase for phase in (*phases, Phase(range(done, len(schedule.forward.chunk)))) if phase.ticks]
 
 
 def most_live_chunks(stages: int, interleave: int) -> int:

@@ -1,19 +1,29 @@
 """A model's loss and gradients over the whole mesh: the executor, and what happens once a step around it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from partitioning.collectives import gather_weight, scatter_gradient, sum_over_copies
+from partitioning.collectives import (
+    data_axis,
+    finish_scatter,
+    gather_weight,
+    scatter_gradient,
+    sum_over_copies,
+)
 from partitioning.executor import Parts, Stage
 from partitioning.layer_loops import ScannedLayers, UnrolledLayers
+from partitioning.overlap import ShardedMatrices
 from partitioning.placement import Placement
+from partitioning.plan import bucket_size
 from partitioning.rules import AXIS_RULES, DATA, STAGE, WeightSpec
 from partitioning.trainable import Tree, select
 
@@ -37,14 +47,16 @@ class ShardedLoss:
         plan, trainable = self.placement.plan, self.trainable
 
         def reduce(spec: WeightSpec, gradient: Array) -> Array:
-            if self._once_a_step(spec):
-                gradient = scatter_gradient(plan, spec, gradient)
-            return sum_over_copies(plan, spec, gradient)
+            dtype = self._gradient_dtype if spec.is_matrix and plan.data > 1 else jnp.float32
+            if data_axis(plan, spec) is None:
+                return sum_over_copies(plan, spec, gradient.astype(dtype)).astype(jnp.float32)
+            if not (spec.stacked and spec.is_matrix):  # the executor has scattered those
+                gradient = scatter_gradient(plan, spec, gradient, dtype)
+            return sum_over_copies(plan, spec, finish_scatter(plan, spec, gradient, dtype))
 
         def on_device(weights: Tree, rows: Tree) -> tuple[Array, Tree]:
             unrolls = plan.unrolls(len(self.placement.layer_order), self.most_unrolled_layers)
-            stage = self._stage(weights, rows, unrolls)
-            loss, d_shared, d_layers = stage.loss_and_gradients()
+            loss, d_shared, d_layers = self._stage(weights, rows, unrolls).loss_and_gradients()
             gradients = jax.tree.map(reduce, trainable, {"shared": d_shared, "layers": d_layers})
             return lax.psum(loss, (DATA, STAGE)), gradients
 
@@ -55,28 +67,40 @@ class ShardedLoss:
         plan, specs = self.placement.plan, self.placement.specs
 
         def ready(spec: WeightSpec, weight: Array) -> Array:
-            if spec.stacked and spec.is_matrix:
+            if spec.is_matrix and (spec.stacked or plan.is_sharded) and weight.dtype == jnp.float32:
                 weight = weight.astype(self.dtype)
-            return gather_weight(plan, spec, weight) if self._once_a_step(spec) else weight
+            return weight if spec.stacked and spec.is_matrix else gather_weight(plan, spec, weight)
 
         weights = jax.tree.map(ready, specs, weights)
         rows = jax.tree.map(lambda x: x.reshape(plan.microbatches, -1, *x.shape[1:]), rows)
-        layer, trainable = self.parts.layer, self.trainable
+        layer = self.parts.layer
         if plan.recompute != "none":
             policy = self.selective_policy if plan.recompute == "selective" else None
             layer = jax.checkpoint(layer, policy=policy, prevent_cse=False, static_argnums=(5,))
-        layers: ScannedLayers | UnrolledLayers
-        if unrolls:
-            layers = UnrolledLayers(trainable["layers"], weights["layers"])
-            layer = jax.jit(layer, static_argnums=5)  # traced for the top layer, and once for all the others
-        else:
-            layers = ScannedLayers(plan, specs["layers"], trainable["layers"], weights["layers"])
+        common = (
+            plan,
+            jax.jit(layer, static_argnums=5),  # traced for the top layer, and once for all the others
+            weights["shared"],
+            (self.trainable["shared"], self.trainable["layers"]),
+            ShardedMatrices(plan, specs["layers"], self._gradient_dtype),
+            len(self.placement.layer_order) // (plan.pipeline * plan.interleave),
+            lax.axis_index(STAGE) if plan.pipeline > 1 else 0,
+        )
+        if not unrolls:
+            return Stage(self.parts, ScannedLayers(*common), weights["layers"], rows)
+        lanes = plan.lanes(plan.data * math.prod(jax.tree.leaves(rows)[0].shape[:2]))
+        layer_shard = sum(math.prod(spec.shard_shape(plan)[1:]) for spec in jax.tree.leaves(specs["layers"]))
         return Stage(
-            plan, self.parts._replace(layer=layer), layers, weights["shared"], trainable["shared"], rows
+            self.parts, UnrolledLayers(*common, lanes, bucket_size(layer_shard)), weights["layers"], rows
         )
 
-    def _once_a_step(self, spec: WeightSpec) -> bool:
-        return not (spec.stacked and self.placement.plan.gathers_layer_by_layer)
+    @property
+    def _gradient_dtype(self) -> DTypeLike:
+        return (
+            self.dtype
+            if self.dtype == jnp.dtype("bfloat16") and self.placement.plan.reduces_in_16_bits
+            else jnp.float32
+        )
 
     def _on_every_device(self, function: Callable[[Tree, Tree], Any], out_specs: Any) -> Callable[..., Any]:
         in_specs = self.placement.partition_specs, PartitionSpec(AXIS_RULES["batch"])

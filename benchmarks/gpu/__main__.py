@@ -21,6 +21,7 @@ JOBS = (
     TESTS,
     "attention",
     "train 2.6b 256",
+    "train 2.6b 256 train.dtype=float8",
     "train 350m 256",
     "train 350m 16",
     "decode 2.6b bfloat16",

@@ -1,71 +1,56 @@
-"""Compiles the real train step for H100s that are not here, and reads it for faults.
+"""Compiles the step that `train` would run on H100s that are not here, replays it, and reads it for faults.
 
-JAX_PLATFORMS=cpu python -m benchmarks.gpu.compile_at_scale [NUMBER...]
+JAX_PLATFORMS=cpu python -m benchmarks.gpu.compile_at_scale [NUMBER...] [FIELD=VALUE...]
 
-It needs the cuda extra, and no GPU.
+A field changes each config, as in train.dtype=float8. It needs the cuda extra, and no GPU.
 """
 
-import resource
 import sys
 import time
 from typing import NamedTuple
 
 from benchmarks.gpu.program import faults
-from pangu_jax import Config, load_config
-from pangu_jax.planning import hardware_named, program_of, workload_of
+from pangu_jax import load_config
+from pangu_jax.planning import hardware_named, search_for
 from pangu_jax.training.compile_only import compile_step
-from partitioning.plan import Plan
-from partitioning.planner.search import Estimate
+from partitioning.planner.replay import replay
 from partitioning.schedule import useful_share
 
-LEAN = {"optimizer_shard": True, "recompute": "selective"}
 
-
-class Case(NamedTuple):
+class Run(NamedTuple):
     model: str
-    optimizer: str
-    plan: Plan
-
-    @property
-    def config(self) -> Config:
-        return load_config(self.model, {"optimizer.name": self.optimizer})
+    chips: int
+    rows: int
 
 
-def of_200b(data: int, optimizer: str = "adamw") -> Case:
-    plan = Plan(data=data, tensor=8, pipeline=16, microbatches=512 // data, interleave=4, **LEAN)
-    return Case("200b", optimizer, plan)
+RUNS = Run("2.6b", 512, 1024), Run("13b", 1024, 1024), Run("200b", 2048, 512), Run("200b", 2048, 4096)
 
 
-CASES = (
-    of_200b(16),
-    of_200b(16, "muon"),
-    Case("350m", "muon", Plan(recompute="none")),
-    Case("2.6b", "adamw", Plan(microbatches=128, recompute="selective")),
-    Case("13b", "adamw", Plan(data=8, microbatches=32, **LEAN)),
-    of_200b(8),
-    of_200b(32),
-)
-
-
-def main(cases: list[Case]) -> None:
-    faulty, hardware = 0, hardware_named("h100")
-    for case in cases:
-        config, plan, start = case.config, case.plan, time.perf_counter()
-        compiled = compile_step(config, plan, "h100")
-        found = faults(config, plan, compiled.module)
-        faulty += bool(found)
-        print(
-            f"{case.model} with {case.optimizer} on {plan.chips:,} chips, {plan}: "
-            f"{compiled.memory_gib:.1f} GiB a chip "
-            f"({Estimate(program_of(config, hardware), hardware, plan).memory_gib:.1f} predicted), "
-            f"{useful_share(plan, workload_of(config)):.3f} useful, {time.perf_counter() - start:.0f} s, "
-            f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB of host memory so far",
-            *(found or ["no fault"]),
-            sep="\n  ",
-            flush=True,
-        )
-    sys.exit(f"{faulty} programs have faults" if faulty else 0)
+def report(run: Run, fields: dict[str, str]) -> list[str]:
+    config, hardware = load_config(run.model, {"train.batch_size": run.rows} | fields), hardware_named("h100")
+    chosen, start = search_for(config, hardware, run.chips).ranked[0], time.process_time()
+    compiled = compile_step(config, chosen.plan, "h100")
+    played, found = (
+        replay(compiled.module, chosen.plan, hardware),
+        faults(config, chosen.plan, compiled.module),
+    )
+    seconds, hidden = played.step_seconds, 1 - played.parts["exposed"] / played.communication_seconds
+    print(
+        f"{run.model} on {run.chips:,} chips, {run.rows:,} rows: {chosen.plan}",
+        f"replayed {seconds * 1e3:,.1f} ms, MFU {chosen.mfu_at(seconds):.1%}, {hidden:.0%} hidden",
+        ", ".join(f"{part} {x * 1e3:,.1f}" for part, x in played.parts.items()),
+        f"planner {chosen.time.total / seconds - 1:+.1%}; {compiled.memory_gib:.1f} GiB a chip "
+        f"({chosen.memory_gib:.1f} predicted); {useful_share(chosen.plan, chosen.program.work):.3f} useful; "
+        f"{time.process_time() - start:.0f} s of processor time",
+        *(found or ["no fault"]),
+        sep="\n  ",
+        flush=True,
+    )
+    return found
 
 
 if __name__ == "__main__":
-    main([CASES[int(number)] for number in sys.argv[1:]] or list(CASES))
+    runs = [RUNS[int(word)] for word in sys.argv[1:] if word.isdecimal()] or RUNS
+    changes = dict(word.split("=") for word in sys.argv[1:] if "=" in word)
+    faulty = sum(bool(report(run, changes)) for run in runs)
+    sys.exit(f"{faulty} programs have faults" if faulty else 0)

@@ -40,7 +40,7 @@ def report(name: str, rows: int, seconds: float, label: str) -> None:
 
 
 def train(name: str, batch_size: str, *fields: str) -> None:
-    """`fields` fix parts of the plan, as in microbatches=4."""
+    """`fields` change the config, as in parallel.microbatches=4."""
     from pangu_jax import planning
 
     planning.claim_gpu_memory()
@@ -53,7 +53,7 @@ def train(name: str, batch_size: str, *fields: str) -> None:
     from partitioning.compiled.summary import memory_gib
     from partitioning.planner.search import Estimate
 
-    size, fixed = int(batch_size), dict(f"parallel.{field}".split("=") for field in fields)
+    size, fixed = int(batch_size), dict(field.split("=") for field in fields)
     config = pangu_jax.load_config(name, {"train.batch_size": size} | fixed)
     trainer, model, random = trainer_for(config), config.model, np.random.default_rng(0)
 
@@ -76,7 +76,8 @@ def train(name: str, batch_size: str, *fields: str) -> None:
     )
     predicted = Estimate(planning.program_of(config, hardware), hardware, plan)
     print(
-        f"{config.optimizer.name}, {plan}: compiled in {time.perf_counter() - start:.0f} s to "
+        f"{config.optimizer.name}, {trainer.dtype}, {plan}: "
+        f"compiled in {time.perf_counter() - start:.0f} s to "
         f"{memory_gib(step):.1f} GiB; predicted: {predicted.memory_gib:.1f} GiB, MFU {predicted.mfu:.1%}"
     )
     found = faults(config, plan, Module.of(step)) if jax.default_backend() == "gpu" else []

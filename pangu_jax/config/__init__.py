@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from input_pipeline.io.errors import UserError
 
-DType = Literal["float32", "bfloat16", "float16", "int16"]
+DType = Literal["float32", "bfloat16", "float16", "int16", "float8"]
 MOST_LAYERS, LARGEST_SIZE, MOST_STEPS = 4096, 2**24, 2**31 - 1
 MUON_ROUNDS = 5  # Newton-Schulz iterations
 

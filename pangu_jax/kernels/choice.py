@@ -4,6 +4,7 @@ Our own kernels are imported only once they are chosen, since Numba and Pallas a
 """
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 from input_pipeline.io.errors import UserError
 from pangu_jax.config import DType, ModelConfig
 from pangu_jax.kernels.interface import DecodingKernels, Kernels
-from pangu_jax.kernels.xla import log_sum_exp, matmul, norm
+from pangu_jax.kernels.xla import float8, log_sum_exp, matmul, norm
 from pangu_jax.kernels.xla.attention import cudnn_attention
 from pangu_jax.kernels.xla.blocked_attention import blocked_attention
 from pangu_jax.kernels.xla.paged_attention import TILE_ROWS
@@ -24,7 +25,7 @@ SWITCH = "PANGU_KERNELS"
 # Below these sizes, the CPU kernels do not repay the time that Numba takes to load and compile.
 LEAST_HIDDEN_TO_TRAIN, LEAST_WEIGHTS_TO_DECODE = 256, 1_500_000
 HOPPER_JAX = (0, 11, 2), (0, 13)  # from and below; Mosaic GPU changes between releases
-MOST_UNROLLED = 64  # layers; the compile takes longer with each
+MOST_UNROLLED = 64  # layers a stage; the compile takes longer with each
 # XLA's own matmuls are no faster and take long to tune, and to join two matmuls it copies their factors.
 CUBLAS_ALONE = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 # XLA's part of decoding on a CPU is too small to share out, and its threads would take the kernels' cores.
@@ -49,7 +50,7 @@ class Target:
     platform: str  # cpu, gpu or tpu
     has_bfloat16: bool
     int16_is_faster: bool = False  # with AVX2, but not AVX-512, whose floats are as fast
-    generation: int = 0  # of an NVIDIA GPU: Ampere is 8, and Hopper 9
+    generation: int = 0  # of a TPU, or of an NVIDIA GPU: Ampere is 8, and Hopper 9
     only_xla: bool = field(default_factory=_switch_is_xla)
 
     @classmethod
@@ -59,7 +60,7 @@ class Target:
             flags = about.read_text() if about.exists() else ""
             return cls("cpu", "avx512_bf16" in flags, "avx2" in flags and "avx512f" not in flags)
         if device.platform == "tpu":
-            return cls("tpu", True)
+            return cls("tpu", True, generation=int(re.findall(r"\d+|$", device.device_kind)[0] or 0))
         major = device.compute_capability.partition(".")[0]  # NVIDIA's is a number
         return cls.nvidia(int(major)) if major.isdigit() else cls("gpu", False)
 
@@ -78,7 +79,7 @@ class Target:
 
     @property
     def most_unrolled_layers(self) -> int:
-        return MOST_UNROLLED if self.is_hopper else 0
+        return MOST_UNROLLED if self.is_hopper or self.platform == "tpu" else 0
 
     @property
     def fastest_dtype(self) -> DType:
@@ -87,6 +88,12 @@ class Target:
         return "float16" if self.platform == "gpu" else "float32"
 
     def training_dtype(self, config: ModelConfig, asked: DType | None) -> DType:
+        if asked == "float8" and not (
+            self.platform == "cpu" or (self.platform == "gpu" and self.generation >= 9)
+        ):
+            raise UserError(
+                "train.dtype=float8 needs an NVIDIA GPU from Hopper on, or a CPU, which emulates it"
+            )
         if asked == "int16" and self.platform != "cpu":
             raise UserError(f"train.dtype=int16 is for CPUs; on a {self.platform.upper()}, leave it unset")
         if asked == "int16" and (why := f"{SWITCH}=xla is set" if self.only_xla else _cpu_fault("training")):
@@ -98,8 +105,8 @@ class Target:
 
 
 def activation_dtype(dtype: DType) -> DType:
-    """With int16, only the operands of matrix products are integers."""
-    return "float32" if dtype == "int16" else dtype
+    """With int16 and float8, only the operands of matrix products are in that type."""
+    return "float32" if dtype == "int16" else "bfloat16" if dtype == "float8" else dtype
 
 
 def training_kernels(target: Target, config: ModelConfig, dtype: DType) -> Kernels:
@@ -107,9 +114,12 @@ def training_kernels(target: Target, config: ModelConfig, dtype: DType) -> Kerne
         blocked_attention, layer_norm=norm.layer_norm_with(norm.gradients), attention_name="blocked"
     )
     fused = {"model.attention_dropout=0": not config.attention_dropout}
-    return {"cpu": _train_on_cpu, "gpu": _train_on_gpu, "tpu": _train_on_tpu}[target.platform](
-        kernels, fused, target, config, dtype
-    )
+    choose = {"cpu": _train_on_cpu, "gpu": _train_on_gpu, "tpu": _train_on_tpu}[target.platform]
+    kernels = choose(kernels, fused, target, config, dtype)
+    if dtype != "float8":
+        return kernels
+    name = "emulated float8" if target.platform == "cpu" else "cuBLASLt float8"
+    return replace(kernels, matmul=partial(float8.matmul_by, kernels.product), matmul_name=name)
 
 
 def _train_on_cpu(

@@ -154,8 +154,8 @@ def _run_plan(config: Config, hardware: str, chips: int | None) -> RunPlan:
     _refuse_custom_optimizer(config)
     if config.tune.method:
         raise UserError("the Ascend runner only pre-trains; leave tune.method unset")
-    if config.train.dtype == "int16":
-        raise UserError("train.dtype=int16 is for CPUs; for Ascend, pass --config.train.dtype=float16")
+    if config.train.dtype in ("int16", "float8"):
+        raise UserError(f"Ascend has no train.dtype={config.train.dtype}; pass --config.train.dtype=float16")
     given = config.parallel
     chips = chips or (given.data or 1) * (given.tensor or 1) * (given.pipeline or 1)
     parallel = Parallel(**dataclasses.asdict(plan_for_hardware(config, hardware, chips)))

@@ -19,9 +19,11 @@ from pangu_jax.model.network import Layout, PanGu
 from pangu_jax.model.prompt_vectors import VECTORS, add_prompt_vectors, with_prompt_vectors
 from pangu_jax.model.weights import Weights, initial_weights, weight_specs
 from pangu_jax.training.answer_loss import answer_loss
+from pangu_jax.training.float8_weights import in_float8, with_scale_specs, with_scales, without_scales
 from pangu_jax.training.muon import orthogonalized
 from pangu_jax.training.optimizer import LossScale, build_optimizer
 from partitioning.collectives import TensorCollectives
+from partitioning.compiler_options import overlap_options
 from partitioning.executor import Parts
 from partitioning.optimizer_state import map_state
 from partitioning.placement import Placement
@@ -66,18 +68,26 @@ class Trainer:
         kernels = training_kernels(target, config.model, self.dtype)
         self.model = PanGu(config.model, activation_dtype(self.dtype), kernels, collectives)
         parts = _parts_of(self.model, config.tune.method)
+        in_use, trainable = specs, self.trainable
+        if self.dtype == "float8":
+            in_use, trainable = with_scale_specs(specs, trainable)
         self.loss = ShardedLoss(
-            self.placement,
+            Placement(plan, mesh, in_use),
             parts,
             self.model.dtype,
             selective_policy,
-            self.trainable,
+            trainable,
             target.most_unrolled_layers,
         )
         outputs = self.state_shardings, self.placement.everywhere
-        compiled = partial(jax.jit, compiler_options=target.compiler_options)
+        options = dict(target.compiler_options or {})
+        if plan.chips > 1:
+            options |= overlap_options(target.platform, target.generation)
+        compiled = partial(jax.jit, compiler_options=options or None)
         self.step = compiled(self._step, donate_argnums=0, out_shardings=outputs)
-        self.summed_loss = compiled(lambda weights, rows: self.loss.value(weights, _batch(rows, 1.0)))
+        self.summed_loss = compiled(
+            lambda weights, rows: self.loss.value(self._in_use(weights), _batch(rows, 1.0))
+        )
 
     def initial_state(self, weights: Weights | None = None) -> TrainState:
         """Made on the devices, each shard where it will stay."""
@@ -103,7 +113,11 @@ class Trainer:
         """The mean loss over all scored tokens of the step, however they fall among the microbatches."""
         keys = row_keys(self.config.train.seed, step, len(rows.ids))
         batch = _batch(rows, scale / jnp.maximum(rows.weights.sum(), 1), keys)
-        return jax.tree.map(lambda x: x / scale, self.loss.value_and_gradients(weights, batch))
+        loss, gradients = self.loss.value_and_gradients(self._in_use(weights), batch)
+        return jax.tree.map(lambda x: x / scale, (loss, without_scales(gradients)))
+
+    def _in_use(self, weights: Weights) -> Weights:
+        return in_float8(weights, self.placement.layer_order) if self.dtype == "float8" else weights
 
     def _step(
         self, state: TrainState, rows: Rows, step: Array, learning_rate: Array
@@ -147,7 +161,8 @@ def _parts_of(model: PanGu, tuning_method: str | None) -> Parts:
         return add_prompt_vectors(model, shared.get(VECTORS), x, batch.ids)
 
     def layer(shared: Weights, own: Weights, x: Array, batch: Batch, index: Array, is_top: Any) -> Array:
-        return model.bind_shared(shared).layer(model.bind_block(own), x, batch.layout, index, is_top)
+        block = model.bind_block(with_scales(shared, own, index))
+        return model.bind_shared(shared).layer(block, x, batch.layout, index, is_top)
 
     def loss(shared: Weights, x: Array, batch: Batch) -> Array:
         arrays = shared["word_embedding"], model.bind_shared(shared).head(x), batch.targets, batch.weights

@@ -94,6 +94,8 @@ class Frame:
     def _element(self, name: str) -> Lazy:
         """What a loop only hands on stays the same object, so that no chain grows with the iterations."""
         x = self.computation.instructions[name]
+        if x.type.startswith(("f", "bf")):
+            return unknown
         if x.opcode != "get-tuple-element":
             return self.lazy(name)
         try:

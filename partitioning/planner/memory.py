@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from partitioning.plan import Plan
+from partitioning.plan import Plan, bucket_size
 from partitioning.planner import muon
 from partitioning.planner.program import FLOAT32, Program
 from partitioning.planner.ticks import ticks_of
@@ -28,8 +28,13 @@ def memory_of(program: Program, plan: Plan) -> Memory:
     if program.gathered_bytes(plan) > program.dtype_bytes and plan.recompute == "none":
         # Weights that are cast at each use are saved for the backward pass like any activation.
         activations += in_flight * program.dtype_bytes * program.weights(plan).layer
+    if program.is_unrolled(plan) and plan.pipeline > 1 and plan.recompute == "none":
+        # Every slot has room for the Query layer's own input.
+        query = program.work.hidden_size + program.residual_width(plan)
+        activations += ticks_of(plan).slots * program.microbatch_tokens(plan) * program.dtype_bytes * query
     scratch = max(_layer_scratch(program, plan), _loss_scratch(program, plan))
     state, copies, gradients = weight_bytes(program, plan)
+    copies += _bucket_bytes(program, plan)
     if program.muon_rounds:  # it reuses what the passes have freed
         scratch = max(scratch, muon.scratch_bytes(program, plan) - copies - activations)
     return Memory(state, copies, gradients, activations, scratch)
@@ -40,7 +45,8 @@ def weight_bytes(program: Program, plan: Plan) -> tuple[float, float, float]:
     whole, shard = program.weights(plan), program.sharded_weights(plan)
     layers = program.work.num_layers // plan.pipeline
     in_use = shard if program.gathers_layer_by_layer(plan) else whole
-    copies = (whole != shard) * FLOAT32 * whole.shared
+    shared_bytes = program.dtype_bytes if program.software.overlap == "executor" else FLOAT32
+    copies = (whole != shard) * shared_bytes * whole.shared
     if program.gathered_bytes(plan) != FLOAT32 or in_use != shard:
         copies += program.gathered_bytes(plan) * layers * in_use.layer
     weights = layers * shard.layer + shard.shared
@@ -68,6 +74,16 @@ def stored_bytes(program: Program, plan: Plan) -> float:
     if software.attention == "plain" and plan.recompute == "none":
         numbers += 3 * program.scores_per_token(plan)  # float32 softmax, and its 16-bit copy
     return program.dtype_bytes * numbers
+
+
+def _bucket_bytes(program: Program, plan: Plan) -> float:
+    """Under unrolled FSDP: the gathered matrices that are held at once, and their gradients."""
+    if not (program.is_unrolled(plan) and program.gathers_layer_by_layer(plan)):
+        return 0
+    layers, matrices = program.work.num_layers, program.weights(plan).matrices
+    bucket = min(layers, bucket_size(program.sharded_weights(plan).layer))
+    in_flight = min(layers, 2 * bucket) * (program.dtype_bytes + program.reduced_bytes(plan))
+    return matrices * max(in_flight, (plan.recompute == "none") * layers * program.dtype_bytes)
 
 
 def _layer_scratch(program: Program, plan: Plan) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from partitioning.plan import Plan
 from partitioning.planner.links import Link
-from partitioning.planner.program import FLOAT32, Program, uses_fsdp
+from partitioning.planner.program import FLOAT32, Program
 from partitioning.rules import DATA, TENSOR
 
 
@@ -20,7 +20,7 @@ def seconds(program: Program, plan: Plan, links: Mapping[str, Link], flop_rate: 
     round_seconds = flops / flop_rate + len(widths) * links[TENSOR].gather(gram_bytes)
 
     layer_bytes = FLOAT32 * program.weights(plan).matrices
-    if uses_fsdp(plan):
+    if plan.is_sharded:
         moved = 2 * layer_bytes * (own_layers if uses_all_to_all else layers)  # there and back
     else:
         moved = layer_bytes * (layers - own_layers)
@@ -32,7 +32,7 @@ def scratch_bytes(program: Program, plan: Plan) -> float:
     hidden, dtype_bytes = program.work.hidden_size, program.dtype_bytes
     matrix = hidden * max(program.matrix_widths) / plan.tensor
     held = program.work.num_layers // plan.pipeline
-    if uses_fsdp(plan):
+    if plan.is_sharded:
         gathered = program.software.muon_gather_size
         held = min(held, plan.data, gathered) if gathered else _layers_per_chip(program, plan)
     return 2 * FLOAT32 * held * matrix + (FLOAT32 + 2 * dtype_bytes) * (matrix + hidden**2)
@@ -41,6 +41,6 @@ def scratch_bytes(program: Program, plan: Plan) -> float:
 def _layers_per_chip(program: Program, plan: Plan) -> int:
     """How many layers one chip works on."""
     layers, gather_size = program.work.num_layers // plan.pipeline, program.software.muon_gather_size
-    if uses_fsdp(plan):
+    if plan.is_sharded:
         return math.ceil(layers / min(plan.data, gather_size or plan.data))
     return layers if gather_size else layers // math.gcd(layers, plan.data)

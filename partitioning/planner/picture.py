@@ -8,7 +8,6 @@ import numpy as np
 
 from partitioning.planner.replay import Replay, Span
 from partitioning.planner.search import Estimate
-from partitioning.planner.step_time import Costs
 from partitioning.rules import DATA, STAGE, mesh_shape
 from partitioning.schedule import IDLE, one_forward_one_backward, tick_costs
 
@@ -40,7 +39,7 @@ def picture(estimate: Estimate, replay: Replay | None = None) -> str:
 
 
 def _timeline(estimate: Estimate) -> Iterator[str]:
-    plan, costs = estimate.plan, Costs(estimate.program, estimate.plan, estimate.hardware)
+    plan, costs = estimate.plan, estimate.costs
     drawn = min(plan.microbatches, max(1, MOST_PASSES // (2 * plan.pipeline * plan.interleave)))
     schedule = one_forward_one_backward(plan.pipeline, drawn, plan.interleave)
     forward, backward, head = costs.chunk_seconds()

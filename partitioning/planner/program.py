@@ -24,19 +24,17 @@ class Software:
     stores_mask: bool = True  # of the documents, for fused attention
     speedup: float = 1.0  # of its passes, over the runs that the hardware's efficiencies are fitted to
     unrolled_speedup: float = 1.0
-    overlap: Literal["none", "backward", "all"] = "backward"  # which collectives run beside matmuls
+    # Which collectives run beside matmuls. `executor_time.py` describes ours.
+    overlap: Literal["none", "backward", "all", "executor"] = "executor"
     gathers_once: bool = False  # sharded weights are gathered once a step (ZeRO-1), even with no pipeline
     casts_at_use: bool = False  # weights are cast to 16 bits at each use, unless they are gathered first
     stores_float32: bool = False  # the inputs of norms, without remat
     gradient_bytes: int = FLOAT32
+    reduces_in_16_bits: bool = False  # over `data`, where the plan allows it
     logit_rows: int | None = None  # tokens whose logits exist at one time; unset: a microbatch's
     axis_order: tuple[str, ...] = MESH_AXES  # the last lies on neighbouring chips
     needs_full_pipeline: bool = False  # a microbatch for each stage
     muon_gather_size: int | None = None  # matrices that FSDP gathers at once; unset: it uses an all-to-all
-
-
-def uses_fsdp(plan: Plan) -> bool:
-    return plan.optimizer_shard and plan.data > 1
 
 
 class WeightCounts(NamedTuple):
@@ -92,13 +90,24 @@ class Program:
         return self._count(plan.tensor, shards=plan.data if plan.optimizer_shard else 1)
 
     def gathered_bytes(self, plan: Plan) -> int:
-        return FLOAT32 if self.software.casts_at_use and not uses_fsdp(plan) else self.dtype_bytes
+        return FLOAT32 if self.software.casts_at_use and not plan.is_sharded else self.dtype_bytes
 
     def gathers_layer_by_layer(self, plan: Plan) -> bool:
         return plan.gathers_layer_by_layer and not self.software.gathers_once
 
     def is_unrolled(self, plan: Plan) -> bool:
         return plan.unrolls(self.work.num_layers, self.software.most_unrolled_layers)
+
+    def lanes(self, plan: Plan) -> int:
+        return plan.lanes(self.work.batch_size) if self.is_unrolled(plan) else 1
+
+    def reduced_bytes(self, plan: Plan) -> int:
+        """Of a matrix's gradient as it crosses the data axis."""
+        return (
+            2
+            if self.software.reduces_in_16_bits and plan.reduces_in_16_bits
+            else self.software.gradient_bytes
+        )
 
     def microbatch_tokens(self, plan: Plan) -> int:
         return self.work.batch_size // (plan.data * plan.microbatches) * self.work.seq_len

@@ -61,11 +61,10 @@ class Roofline:
         members, kind = groups.shape[1], collective.opcode.removesuffix("-start")
         if members == 1:
             return 0.0
-        stride = int(abs(groups[:, 1] - groups[:, 0]).min())
-        if kind == "collective-permute":  # as slow as the furthest pair in its ring
-            return link_of(
-                self.hardware, int(abs(groups[:, 1] - groups[:, 0]).max()) // stride + 1, stride, self.chips
-            ).send(size)
+        distances = abs(groups[:, 1] - groups[:, 0])
+        stride = int(distances[distances > 0].min())  # a permute may leave some where they are
+        if kind == "collective-permute":  # as slow as its furthest pair
+            return link_of(self.hardware, int(distances.max()) // stride + 1, stride, self.chips).send(size)
         link = link_of(self.hardware, members, stride, self.chips)
         if kind == "all-to-all":  # each piece goes straight to its chip, through the sender's own port
             return link.send(size * (1 - 1 / members)) + link.hops_seconds

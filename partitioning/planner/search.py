@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any, get_args
 
 from partitioning.plan import Plan, Recompute, divisors
+from partitioning.planner.executor_time import ExecutorCosts
 from partitioning.planner.hardware import GIB, Hardware
 from partitioning.planner.links import IN_SERVER, links_of
 from partitioning.planner.memory import Memory, memory_of, weight_bytes
@@ -28,9 +29,14 @@ class Estimate:
     def memory(self) -> Memory:
         return memory_of(self.program, self.plan)
 
+    @property
+    def costs(self) -> Costs:
+        kind = ExecutorCosts if self.program.software.overlap == "executor" else Costs
+        return kind(self.program, self.plan, self.hardware)
+
     @cached_property
     def time(self) -> StepTime:
-        return Costs(self.program, self.plan, self.hardware).step()
+        return self.costs.step()
 
     @property
     def memory_gib(self) -> float:

@@ -79,12 +79,8 @@ class Costs:
         layers, share = self.work.num_layers, plan.microbatches / plan.pipeline
         passes = zip(self.forward, self.backward, self.head, strict=True)
         busy = Pass(*(share * (layers * (forward + backward) + head) for forward, backward, head in passes))
-        stage_layers, shard = layers // plan.pipeline, self.program.sharded_weights(plan)
         # Every stage has the shared weights, so their gradients are summed along the pipeline.
-        shared_sum = 2 * self.links[STAGE].gather(FLOAT32 * shard.shared)
-        update = UPDATE_BYTES * (stage_layers * shard.layer + shard.shared) / self.byte_rate
-        if self.program.muon_rounds:
-            update += muon.seconds(self.program, plan, self.links, self.flop_rate)
+        shared_sum = 2 * self.links[STAGE].gather(FLOAT32 * self.program.sharded_weights(plan).shared)
         return StepTime(
             compute=busy.compute,
             recomputation=busy.recomputation,
@@ -93,13 +89,20 @@ class Costs:
             pipeline=ticks.total * self.send_seconds() + shared_sum,
             data=busy.data + self._data_once_a_step(),
             idle=ticks.seconds(*self.chunk_seconds()) - sum(busy) if plan.pipeline > 1 else 0.0,
-            update=update,
+            update=self._update(),
+        )
+
+    def _update(self) -> float:
+        shard, layers = self.program.sharded_weights(self.plan), self.work.num_layers // self.plan.pipeline
+        seconds = UPDATE_BYTES * (layers * shard.layer + shard.shared) / self.byte_rate
+        return seconds + (
+            self.program.muon_rounds and muon.seconds(self.program, self.plan, self.links, self.flop_rate)
         )
 
     def _layer(self) -> tuple[Pass, Pass]:
         program, plan, work, software = self.program, self.plan, self.work, self.software
         matmul_flops = (work.layer_flops - program.attention_flops) * self.tokens / plan.tensor
-        matmul_numbers = self.weights.layer + self.tokens * self.weights.widths
+        matmul_numbers = program.lanes(plan) * self.weights.layer + self.tokens * self.weights.widths
         matmuls = matmul_flops / self.flop_rate + matmul_numbers / self.number_rate
         numbers = RESIDUAL_PASSES * program.residual_width(plan) + FFN_PASSES * work.ffn_size / plan.tensor
         elementwise = self.tokens * numbers / self.number_rate + LAYER_START_SECONDS
@@ -121,30 +124,42 @@ class Costs:
         sums = (program.sharded_weights(plan) if self.layer_by_layer else self.weights).layer
         added = program.dtype_bytes * self.weights.layer + 2 * software.gradient_bytes * sums
         accumulation = 0.0 if software.fuses_accumulation else added / self.byte_rate
-        if program.is_unrolled(plan):
-            accumulation = software.gradient_bytes * sums / self.byte_rate  # the matmul reads the sum
+        if program.is_unrolled(plan):  # each lane's matmul reads and writes the sum while it computes
+            accumulation = max(
+                0.0, program.lanes(plan) * 2 * software.gradient_bytes * sums / self.byte_rate - matmuls
+            )
 
         gather = scatter = 0.0
         if self.layer_by_layer:
             gather = self.links[DATA].gather(program.dtype_bytes * self.weights.layer, MATRICES)
-            scatter = self.links[DATA].gather(software.gradient_bytes * self.weights.layer, MATRICES)
-        # In the backward pass, the reductions of input gradients overlap with the weight-gradient matmuls,
-        # and the weights of one half of a layer are gathered while the other half computes.
-        tensor_forward = 4 * self.tensor_collective
-        tensor_backward = (4 + remat_collectives) * self.tensor_collective
-        data_forward, data_backward = gather, gather + scatter
-        if software.overlap == "backward":
-            tensor_backward -= min((2 if software.sequence_parallel else 4) * self.tensor_collective, matmuls)
-            data_backward -= min(data_backward, backward + remat) / 2
-        elif software.overlap == "all":
-            tensor_forward -= min(tensor_forward, matmuls)
-            tensor_backward -= min(tensor_backward, 2 * matmuls)
-            data_forward -= min(data_forward, forward)
-            data_backward -= min(data_backward, backward + remat)
-        return (
-            Pass(forward, tensor=tensor_forward, data=data_forward),
-            Pass(backward, remat, accumulation, tensor_backward, data_backward),
+            scatter = self.links[DATA].gather(program.reduced_bytes(plan) * self.weights.layer, MATRICES)
+        return self._overlapped(
+            Pass(forward, tensor=4 * self.tensor_collective, data=gather),
+            Pass(
+                backward,
+                remat,
+                accumulation,
+                (4 + remat_collectives) * self.tensor_collective,
+                gather + scatter,
+            ),
+            matmuls,
         )
+
+    def _overlapped(self, forward: Pass, backward: Pass, matmuls: float) -> tuple[Pass, Pass]:
+        """The passes, less the part of their collectives that is hidden."""
+
+        def less(work: Pass, tensor: float, data: float) -> Pass:
+            return work._replace(tensor=max(0.0, work.tensor - tensor), data=max(0.0, work.data - data))
+
+        going_back = backward.compute + backward.recomputation
+        if self.software.overlap == "none":
+            return forward, backward
+        if self.software.overlap == "all":
+            return less(forward, matmuls, forward.compute), less(backward, 2 * matmuls, going_back)
+        # The reductions of input gradients overlap with the weight-gradient matmuls, and the weights of one
+        # half of a layer are gathered while the other half computes.
+        reductions = (2 if self.software.sequence_parallel else 4) * self.tensor_collective
+        return forward, less(backward, min(reductions, matmuls), min(backward.data, going_back) / 2)
 
     def _attention(self) -> tuple[float, float]:
         """Forward, and backward."""

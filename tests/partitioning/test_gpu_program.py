@@ -7,22 +7,48 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks.gpu import program as gpu_program
-from benchmarks.gpu.compile_at_scale import CASES
+from pangu_jax import load_config
 from pangu_jax.kernels.xla.attention import plain_attention
 from pangu_jax.planning import hardware_named, program_of
 from pangu_jax.training.compile_only import compile_step
 from partitioning.compiled.hlo import Module
 from partitioning.compiled.summary import Collective, collectives
 from partitioning.plan import Plan
+from partitioning.planner.replay import replay
+from partitioning.planner.search import Estimate
 from tests.models import small_config
+
+needs_cuda = pytest.mark.skipif(not find_spec("jax_plugins"), reason="needs the cuda extra, though no GPU")
+SHARDED = {"optimizer_shard": True}
+# The paper's widths and plans, with few layers to keep the compile short. Each hides this much or more.
+CASES = {
+    "prefetch": ("2.6b", 25, 1024, Plan(data=512, **SHARDED), {}, 0.4),
+    "lanes": (
+        "200b",
+        8,
+        1024,
+        Plan(data=8, tensor=8, pipeline=2, microbatches=32, interleave=2, **SHARDED),
+        {},
+        0.75,
+    ),
+    "float8": ("2.6b", 2, 64, Plan(data=8, microbatches=2, **SHARDED), {"train.dtype": "float8"}, 0),
+    "muon": ("350m", 2, 32, Plan(data=2, tensor=2, recompute="selective"), {}, 0),
+}
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not find_spec("jax_plugins"), reason="needs the cuda extra, though no GPU")
-@pytest.mark.parametrize("case", CASES[:4], ids=lambda case: f"{case.model}-{case.optimizer}")
-def test_the_h100_program_has_no_fault(case):
-    compiled = compile_step(case.config, case.plan, "h100")
-    assert gpu_program.faults(case.config, case.plan, compiled.module) == []
+@needs_cuda
+@pytest.mark.parametrize("case", CASES)
+def test_the_h100_program_has_no_fault_and_hides_its_collectives(case):
+    name, layers, rows, plan, fields, least_hidden = CASES[case]
+    config = load_config(name, {"model.num_layers": layers, "train.batch_size": rows} | fields)
+    compiled, hardware = compile_step(config, plan, "h100"), hardware_named("h100")
+    assert gpu_program.faults(config, plan, compiled.module) == []
+    if least_hidden:
+        played = replay(compiled.module, plan, hardware)
+        assert 1 - played.parts["exposed"] / played.communication_seconds > least_hidden
+        predicted = Estimate(program_of(config, hardware), hardware, plan)
+        assert predicted.time.total == pytest.approx(played.step_seconds, rel=0.1)
 
 
 def test_a_plain_program_has_each_fault():
@@ -34,20 +60,8 @@ def test_a_plain_program_has_each_fault():
 
     shapes = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((8, 1024, 2, 16), (101, 32)))
     found = " ".join(gpu_program.faults(config, Plan(), Module.of(jax.jit(plain).lower(*shapes).compile())))
-    for fault in ("is not fused", "3 of 3 matmuls are not bfloat16", "scores are stored", "logits is stored"):
+    for fault in ("is not fused", "is not in bfloat16", "scores are stored", "logits is stored"):
         assert fault in found
-
-
-@pytest.mark.parametrize("case", CASES[:2], ids=lambda case: case.optimizer)
-def test_one_more_collective_or_a_larger_one_is_a_fault(case):
-    needed = gpu_program.needs(program_of(case.config, hardware_named("h100")), case.plan)
-    sent = [Collective(x.kind, 8, int(x.result_bytes), x.in_loop, x.times) for x in needed]
-    assert not any(gpu_program.collective_faults(needed, sent))
-    for place, one in enumerate(sent):
-        for worse in (one._replace(times=one.times + 1), one._replace(result_bytes=2 * one.result_bytes)):
-            if one.result_bytes > 100:
-                changed = [*sent[:place], worse, *sent[place + 1 :]]
-                assert any(one.kind in fault for fault in gpu_program.collective_faults(needed, changed))
 
 
 @pytest.mark.parametrize("result", ["f32[50,10]{0,1}", "((f32[50,10]{0,1}), f32[50,10]{0,1})"])

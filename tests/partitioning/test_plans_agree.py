@@ -9,6 +9,7 @@ import pytest
 from input_pipeline.dataset.rows import pack
 from pangu_jax.kernels.choice import Target
 from pangu_jax.training.step import Trainer
+from partitioning import collectives, sharded_loss
 from partitioning.mesh import build_mesh
 from partitioning.plan import Plan
 from tests import reference
@@ -62,6 +63,13 @@ CASES = [
     (MUON, Plan(data=8), slow),
     (MUON, Plan(data=16, recompute="full", **SHARDED), slow),
 ]
+# As on an H100 or a TPU: prefetched buckets, two lanes, and matrices that travel in pieces.
+UNROLLED = [
+    (NOISY, Plan(data=8, **SHARDED), slow),
+    (MUON, Plan(data=4, tensor=2, microbatches=2, recompute="selective", **SHARDED), slow),
+    (NOISY, Plan(data=2, tensor=2, pipeline=4, microbatches=4, interleave=2, **SHARDED), slow),
+    (MUON, Plan(data=4, pipeline=2, microbatches=4, interleave=2, recompute="full", **SHARDED), slow),
+]
 
 
 def batch(config, step):
@@ -72,8 +80,8 @@ def batch(config, step):
 
 
 @cache
-def three_steps(config, plan):
-    trainer = trainer_for(config, plan)
+def three_steps(config, plan, unrolls=False):
+    trainer = trainer_for(config, plan, unrolls)
     state = trainer.initial_state(placed(trainer, reference.random_weights(config.model)))
     validation = float(trainer.summed_loss(state.weights, batch(config, 0)))
     history = []
@@ -86,10 +94,16 @@ def three_steps(config, plan):
 
 
 @pytest.mark.parametrize(
-    "config, plan", [pytest.param(config, plan, marks=marks, id=str(plan)) for config, plan, marks in CASES]
+    "config, plan, unrolls",
+    [pytest.param(config, plan, False, marks=marks, id=str(plan)) for config, plan, marks in CASES]
+    + [
+        pytest.param(config, plan, True, marks=marks, id=f"unrolled {plan}")
+        for config, plan, marks in UNROLLED
+    ],
 )
-def test_plan_trains_as_one_device_does(config, plan):
-    validation, history, gradients, weights = three_steps(config, plan)
+def test_plan_trains_as_one_device_does(monkeypatch, config, plan, unrolls):
+    monkeypatch.setattr(sharded_loss, "bucket_size", lambda _: 3)  # so that the last bucket is not full
+    validation, history, gradients, weights = three_steps(config, plan, unrolls)
     expected_validation, expected_history, expected_gradients, expected_weights = three_steps(config, Plan())
     assert min(norm for _, norm in history) > config.optimizer.clip_norm  # the clip bites
     assert validation == pytest.approx(expected_validation, rel=1e-6)
@@ -101,11 +115,19 @@ def test_plan_trains_as_one_device_does(config, plan):
 
 
 @slow
-def test_bfloat16_follows_float32_under_all_five_dimensions():
+@pytest.mark.parametrize(
+    "plan",
+    [
+        Plan(data=2, tensor=2, pipeline=2, microbatches=4, interleave=2, recompute="selective", **SHARDED),
+        Plan(data=8, microbatches=2, **SHARDED),
+    ],
+    ids=["all five dimensions", "two rings"],
+)
+def test_bfloat16_follows_float32(monkeypatch, plan):
+    monkeypatch.setattr(collectives, "MOST_16_BIT_TERMS", 4)
     config = small_config(
         model__num_layers=8, train__batch_size=16, optimizer__clip_norm=0.05, train__dtype="bfloat16"
     )
-    plan = Plan(data=2, tensor=2, pipeline=2, microbatches=4, interleave=2, recompute="selective", **SHARDED)
     _, history, gradients, _ = three_steps(config, plan)
     _, expected_history, expected_gradients, _ = three_steps(PLAIN, Plan())
     assert history != expected_history

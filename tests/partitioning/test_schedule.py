@@ -11,6 +11,7 @@ from partitioning.schedule import (
     layer_order,
     most_live_chunks,
     one_forward_one_backward,
+    phases_of,
     schedule_for,
     tick_costs,
     useful_share,
@@ -45,6 +46,21 @@ def test_every_table_can_be_played_by_neighbours_passing_one_value_a_tick():
                     assert waiting[stage].pop(slot) == (microbatch, depth)
         assert done.keys() == {(d, m, n) for d in (1, -1) for m in range(microbatches) for n in range(depths)}
         assert schedule.slots <= most_live_chunks(stages, interleave)
+
+
+def test_weights_arrive_before_their_first_use_and_gradients_leave_after_their_last():
+    for stages, microbatches, interleave in SIZES:
+        schedule = one_forward_one_backward(stages, microbatches, interleave)
+        pieces = random.Random(stages).randint(1, stages)
+        phases, gathered, scattered = phases_of(schedule, pieces), {0}, set()
+        assert [tick for phase in phases for tick in phase.ticks] == list(range(len(schedule.forward.chunk)))
+        for phase in phases:
+            scattered |= {phase.scatters} - {None}
+            assert set(schedule.forward.chunk[phase.ticks].ravel()) <= {IDLE, *gathered}
+            assert not set(schedule.backward.chunk[phase.ticks].ravel()) & scattered
+            gathered |= {phase.gathers} - {None}
+            assert len(phase.ticks) == pieces or phase.gathers is phase.scatters is None
+        assert gathered == {0} | scattered == set(range(interleave))
 
 
 def test_live_activations_do_not_grow_with_the_microbatches():

@@ -31,6 +31,9 @@ print(json.dumps([compiled.program.memory_analysis().argument_size_in_bytes, com
 def test_200b_lowers_for_tpu_with_the_fused_kernel():
     program = lower_step(load_config("200b"), Plan(**OURS), "tpu").as_text()
     assert "splash_mha_fwd_segmented" in program and "splash_mha_dkv_segmented" in program
+    # As on a GPU: three phases that gather, one that sends both ways, and three that scatter.
+    assert program.count("stablehlo.collective_permute") == 3 + 2 + 3
+    assert "x16384x8192xbf16" not in program  # no stack of gathered weights
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.commands import ROOT, command_line, environment
-from tests.runs import flags, losses, metrics, saved_steps, stored
+from tests.runs import flags, losses, metrics, run_config, saved_steps, stored
 
 pytestmark = pytest.mark.slow
 STAGE_A_HOST = {
@@ -62,6 +62,33 @@ def test_two_hosts_train_and_change_plan_as_one_does(launch, unbroken, tmp_path)
     assert metrics(tmp_path)[-1]["validation_loss"] == pytest.approx(
         metrics(unbroken)[-1]["validation_loss"], abs=1e-5
     )
+
+
+def test_two_hosts_overlap_their_collectives_as_on_an_h100(launch, train_on, tmp_path):
+    run = {
+        "model__num_layers": 4,
+        "model__final_norm": "after_query",
+        "optimizer__name": "muon",
+        "train__steps": 4,
+    }
+    unrolled = "from pangu_jax.kernels.choice import Target; Target.most_unrolled_layers = 64"
+    in_pieces = {
+        "parallel__data": 2,
+        "parallel__pipeline": 2,
+        "parallel__interleave": 2,
+        "parallel__microbatches": 2,
+    }
+    in_lanes = {
+        "parallel__data": 2,
+        "parallel__pipeline": 1,
+        "parallel__interleave": 1,
+        "parallel__microbatches": 1,
+    }
+    for plan, stop in (in_pieces, 2), (in_lanes, 4):
+        given = flags(tmp_path / "two", **run, **plan, parallel__optimizer_shard=True)
+        finish(launch(*given, f"--stop_at={stop}", program=unrolled))
+    train_on(1, run_config(**run), tmp_path / "one")
+    np.testing.assert_allclose(losses(tmp_path / "two"), losses(tmp_path / "one"), atol=1e-5, rtol=0)
 
 
 def test_a_lost_host_stops_the_other_and_a_signal_stops_both_and_neither_changes_the_run(launch, tmp_path):

@@ -39,17 +39,17 @@ def plain_lookup(table_VD: Array, ids: Array) -> Array:
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def matmul_by(product: Product, x: Array, kernel_IO: Array) -> Array:
     """`plain_matmul`, with `product` in both passes, and a gradient as wide as the kernel."""
-    return product(_as_rows(x), kernel_IO.astype(x.dtype), 1, 0, x.dtype).reshape(*x.shape[:-1], -1)
+    return product(as_rows(x), kernel_IO.astype(x.dtype), 1, 0, x.dtype).reshape(*x.shape[:-1], -1)
 
 
 def _backward(product: Product, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, kernel_IO = saved
-    dx = product(_as_rows(dy), kernel_IO.astype(x.dtype), 1, 1, x.dtype).reshape(x.shape)
-    return dx, product(_as_rows(x), _as_rows(dy), 0, 0, kernel_IO.dtype)
+    dx = product(as_rows(dy), kernel_IO.astype(x.dtype), 1, 1, x.dtype).reshape(x.shape)
+    return dx, product(as_rows(x), as_rows(dy), 0, 0, kernel_IO.dtype)
 
 
 matmul_by.defvjp(lambda product, x, kernel: (matmul_by(product, x, kernel), (x, kernel)), _backward)
 
 
-def _as_rows(x: Array) -> Array:
+def as_rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
