@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, subjaxprs
 
 Lane = Generator[Array, Array, Any]  # pauses with a value, and goes on with that value past the barrier
 
@@ -72,4 +72,4 @@ def _evaluate(traced: Any, arguments: list[Array]) -> Lane:
 def _communicates(traced: Any) -> bool:
     jaxpr = getattr(traced, "jaxpr", traced)
     names = {step.primitive.name for step in jaxpr.eqns}
-    return bool(names & COLLECTIVES) or any(map(_communicates, jax.extend.core.subjaxprs(jaxpr)))
+    return bool(names & COLLECTIVES) or any(map(_communicates, subjaxprs(jaxpr)))

@@ -26,7 +26,7 @@ class Job(NamedTuple):
     chunk: int
     weights: Tree  # of the chunk; under FSDP, its shards
     rows: Tree
-    slot: Array  # where its activations wait
+    slot: Any  # where its activations wait
 
 
 class Gradients(NamedTuple):
@@ -65,7 +65,8 @@ class Layers:
 
     def _apply(self, is_top: bool | None, trainable: Tree, x: Array, context: Tree) -> Array:
         weights, rows, index = context
-        return self.layer(*merge(trainable, weights), x, rows, index, is_top)
+        shared, own = merge(trainable, weights)
+        return self.layer(shared, own, x, rows, index, is_top)
 
     def _forward(self, job: Job, i: Any, own: Tree, x: Array) -> tuple[Array, pullback.Residuals]:
         trainable, context = self._inputs(job, i, own)

@@ -15,7 +15,8 @@ from partitioning.plan import Plan
 from partitioning.rules import WeightSpec
 from partitioning.trainable import Tree
 
-S, T = TypeVar("S"), TypeVar("T")
+S = TypeVar("S")
+T = TypeVar("T")
 
 
 def overlapped(

@@ -33,7 +33,7 @@ def weight_specs(config: ModelConfig) -> Weights:
             if not isinstance(box, nn.Partitioned):
                 name = jax.tree_util.keystr(path, simple=True, separator=".")
                 raise UserError(f"the weight {name} has no logical axes; declare it with `self.weight`")
-            return WeightSpec(shape + box.value.shape, axes + box.names)
+            return WeightSpec(shape + box.value.shape, (*axes, *map(str, box.names)))
 
         return jax.tree.map_with_path(spec, boxes, is_leaf=lambda node: isinstance(node, nn.Partitioned))
 

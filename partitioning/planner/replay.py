@@ -5,7 +5,7 @@ Each runs its work in order. A collective among stages begins only when those th
 The replay knows nothing of the model or the executor, so only a better program can shorten it.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ Span = tuple[float, float]
 
 
 class Kernels(NamedTuple):
-    seconds: Counter[str]  # of several in a row, by kind
+    seconds: dict[str, float]  # of several in a row, by kind
 
 
 class Collective(NamedTuple):
@@ -46,14 +46,15 @@ class Timeline:
     """Of one chip in a stage."""
 
     now: float = 0.0
-    seconds: Counter[str] = field(default_factory=Counter)  # by kind of kernel; and decisions, exposed, idle
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # see `Replay.parts`
     busy: list[Span] = field(default_factory=list)
     exposed: list[Span] = field(default_factory=list)  # waiting while a transfer is under way
     transfers: dict[str, list[Span]] = field(default_factory=lambda: defaultdict(list))  # by stream
 
-    def compute(self, seconds: Counter[str]) -> None:
-        self.seconds.update(seconds)
-        self.busy.append((self.now, self.now + seconds.total()))
+    def compute(self, seconds: dict[str, float]) -> None:
+        for kind, part in seconds.items():
+            self.seconds[kind] += part
+        self.busy.append((self.now, self.now + sum(seconds.values())))
         self.now = self.busy[-1][1]
 
     def wait(self, stream: str, until: float) -> None:
@@ -65,7 +66,8 @@ class Timeline:
                 break
             if (start := max(start, self.now)) < (end := min(end, until)):
                 self.exposed.append((start, end))
-                self.seconds.update(exposed=end - start, idle=start - end)
+                self.seconds["exposed"] += end - start
+                self.seconds["idle"] -= end - start
         self.now = until
 
 
@@ -143,7 +145,7 @@ class _Player:
         callees, arguments = self.module.callees(x), list(map(frame.lazy, x.operands))
         index = len(callees) - 1  # for an index out of range, as in XLA, and for one that follows from data
         if x.opcode == "conditional":
-            timeline.compute(Counter(decisions=DECISION_SECONDS))
+            timeline.compute({"decisions": DECISION_SECONDS})
             with suppress(DependsOnDataError):
                 index = chosen if 0 <= (chosen := int(arguments[0]())) < len(callees) else index
             arguments = [arguments[1 + index if x.attribute("branch_computations") else 2 - index]]
@@ -156,7 +158,7 @@ class _Player:
         is_counted, iterations = "known_trip_count" in loop.attributes, 0
         while True:
             if not is_counted:
-                timeline.compute(Counter(decisions=DECISION_SECONDS))
+                timeline.compute({"decisions": DECISION_SECONDS})
             try:
                 goes_on = bool(frame.call(condition, state).result())
             except DependsOnDataError:  # such as tuning's loop over blocks of scored tokens
@@ -183,9 +185,9 @@ class _Player:
             elif x.opcode in ("while", "conditional", "call"):
                 steps.append(x)
             elif (cost := self.roofline.kernel(computation, x)).seconds:
-                if not (steps and isinstance(steps[-1], Kernels)):
-                    steps.append(Kernels(Counter()))
-                steps[-1].seconds[cost.kind] += cost.seconds  # type: ignore[index,union-attr]
+                if not (steps and isinstance(kernels := steps[-1], Kernels)):
+                    steps.append(kernels := Kernels(defaultdict(float)))
+                kernels.seconds[cost.kind] += cost.seconds
         return steps
 
     def _peers(self, collective: Instruction) -> list[list[int]] | None:

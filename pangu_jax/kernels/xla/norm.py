@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ def layer_norm(x: Array, scale_D: Array, bias_D: Array) -> Array:
 
 def layer_norm_with(gradients: Gradients) -> Callable[[Array, Array, Array], Array]:
     """`layer_norm` with a backward pass that stores only the input."""
-    norm = jax.custom_vjp(layer_norm)
+    norm: Any = jax.custom_vjp(layer_norm)
     norm.defvjp(
         lambda x, scale_D, bias_D: (layer_norm(x, scale_D, bias_D), (x, scale_D)),
         lambda saved, dy: gradients(*saved, dy),
