@@ -25,7 +25,7 @@ def layer_norm_with(gradients: Gradients) -> Callable[[Array, Array, Array], Arr
     norm: Any = jax.custom_vjp(layer_norm)
     norm.defvjp(
         lambda x, scale_D, bias_D: (layer_norm(x, scale_D, bias_D), (x, scale_D)),
-        lambda saved, dy: gradients(*saved, dy),
+        lambda saved, dy: gradients(saved[0], saved[1], dy),
     )
     return norm
 
