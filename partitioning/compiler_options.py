@@ -22,6 +22,8 @@ def overlap_options(platform: str, generation: int) -> dict[str, Any]:
         return TPU if platform == "tpu" and generation <= NEWEST_TPU else {}
     options: dict[str, Any] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
+        # So that a small collective can start during a large one. Their stream keeps them in one order.
+        "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
         # Whatever `overlapped` sends at once should travel as one message.
         "xla_gpu_all_gather_combine_threshold_bytes": 2**33,
         "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**33,

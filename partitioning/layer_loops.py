@@ -183,7 +183,8 @@ class UnrolledLayers(Layers):
 
         xs, buckets = self._in_lanes(x), self._buckets(job)
         weights = self._gathered(buckets[0])
-        for following in buckets[1:]:  # a prefetch
+        for following in buckets[1:]:  # a prefetch, which must not be joined with the gather before it
+            weights, xs = lax.optimization_barrier((weights, xs))
             weights, xs = overlapped(self._gathered, following, partial(run_layers, weights), xs)
         y = jnp.concatenate(run_layers(weights, xs))
         if self.plan.pipeline == 1:

@@ -40,11 +40,12 @@ class ExecutorCosts(Costs):
             passes.append(work._replace(compute=work.compute + copies, tensor=exposed, data=0.0))
         if self.layer_by_layer:
             gather, scatter = (x / layers for x in self._gather_and_scatter(layers * self.weights.matrices))
-            for n, seconds in enumerate((gather, scatter + (plan.recompute != "none") * gather)):
-                # Buckets travel beside each other's passes, but for the first gather and the last scatter.
-                beside = sum(passes[n]) * (1 - layers / self.work.num_layers)
-                edge = (gather, scatter)[n] * layers / self.work.num_layers
-                passes[n] = passes[n]._replace(data=max(edge, seconds - beside))
+            # Buckets travel beside each other's passes, but for the first gather and the last scatter. With
+            # remat a backward pass has a gather too, and XLA runs only one of the two beside it.
+            edge, again = layers / self.work.num_layers, (plan.recompute != "none") * gather
+            for n, (seconds, exposed) in enumerate([(gather, 0.0), (scatter, again)]):
+                exposed += max(edge * seconds, seconds - (1 - edge) * sum(passes[n]))
+                passes[n] = passes[n]._replace(data=exposed)
         return passes[0], passes[1]
 
     def _data_once_a_step(self) -> float:
