@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from partitioning.layer_loops import Gradients, Job, ScannedLayers, T, UnrolledLayers, add, at, float32_zeros
+from partitioning.layers import Gradients, Job, Layers, T, add, at, float32_zeros
 from partitioning.overlap import overlapped
 from partitioning.rules import STAGE
+from partitioning.scanned import ScannedLayers
 from partitioning.schedule import IDLE, Phase, Work, phases_of, schedule_for
 from partitioning.trainable import Tree, merge, select
 
@@ -38,129 +39,114 @@ class Carry(NamedTuple):
     d_chunks: list[Tree]
 
 
+class Transfer(NamedTuple):
+    """Matrices that are gathered or reduce-scattered during a phase, a piece in each tick."""
+
+    move: Callable[[Tree], Tree]
+    source: Tree
+
+
 class Stage:
     """One device's share of a step: its layers' stacked weights, and its rows, [microbatch, row, ...]."""
 
-    def __init__(
-        self, parts: Parts, layers: ScannedLayers | UnrolledLayers, stacks: Tree, rows: Tree
-    ) -> None:
+    def __init__(self, parts: Parts, layers: Layers, stacks: Tree, rows: Tree) -> None:
         self.parts, self.layers, self.rows = parts, layers, rows
         self.plan, self.matrices = layers.plan, layers.matrices
         self.schedule, self.chunks = schedule_for(self.plan), layers.split(stacks)
-        self.zeros = jnp.zeros_like(jax.eval_shape(parts.embed, self.layers.shared, at(rows, 0)))
-        # Under a pipeline, sharded matrices are gathered once a step. Without one, the layers see to it.
+        self.zeros = jnp.zeros_like(jax.eval_shape(parts.embed, layers.shared, at(rows, 0)))
+        # Under a pipeline, sharded matrices are gathered once a step. Without one, `layers` sees to it.
         self.gathers_once = self.plan.is_sharded and not self.plan.gathers_layer_by_layer
 
     def loss(self) -> Array:
         """The forward half of the table alone."""
-        assert isinstance(self.layers, ScannedLayers)
-        layers, chunks = self.layers, self.matrices.gather(self.chunks) if self.gathers_once else self.chunks
-        table = Work(
-            *(column[(self.schedule.forward.chunk != IDLE).any(axis=1)] for column in self.schedule.forward)
-        )
+        layers = self.layers
+        assert isinstance(layers, ScannedLayers)  # unrolling would only lengthen validation's compile
+        if self.gathers_once:
+            self.chunks = self.matrices.gather(self.chunks)
+        table = self.schedule.forward.during((self.schedule.forward.chunk != IDLE).any(axis=1))
 
         def run(job: Job, state: tuple[Array, Array]) -> tuple[Array, Array]:
             y = layers.apply(job, self._embed_if_first(job, state[0]))
-            return y, self._if_last(
-                job, lambda loss: loss + self.parts.loss(self.layers.shared, y, job.rows), state[1]
-            )
+            loss_of = partial(self.parts.loss, self.layers.shared, y, job.rows)
+            return y, self._if_last(job, lambda loss: loss + loss_of(), state[1])
 
         def tick(state: tuple[Array, Array], work: Work) -> tuple[tuple[Array, Array], None]:
-            y, loss = self._dispatch(run, chunks, table, work, state)
+            y, loss = self._dispatch(run, table, work, state)
             return (self._send(y, +1), loss), None
 
         return lax.scan(tick, (self.zeros, jnp.zeros(())), self._own_column(table))[0][1]
 
     def loss_and_gradients(self) -> tuple[Array, Tree, Tree]:
         """The gradients of sharded matrices come back reduce-scattered."""
-        matrices, chunks = self.matrices, list(self.chunks)
+        gather, scatter = self.matrices.gather, self.matrices.scatter
         if self.gathers_once:
-            chunks[0] = matrices.gather(chunks[0])
-        summed = chunks[0]
-        if (
-            self.plan.gathers_layer_by_layer
-        ):  # each microbatch's gradients are scattered before they are added
-            summed = jax.eval_shape(lambda shards: matrices.scatter(matrices.gather(shards)), summed)
-        first = Job(0, chunks[0], at(self.rows, 0), jnp.int32(0))
-        carry = Carry(
+            self.chunks[0] = gather(self.chunks[0])
+        carry = self._empty_carry()
+        for phase in phases_of(self.schedule, self.matrices.pieces if self.gathers_once else 0):
+            if (n := phase.gathers) is not None:
+                carry, self.chunks[n] = self._run(phase, carry, Transfer(gather, self.chunks[n]))
+            elif (n := phase.scatters) is not None:
+                carry, shards = self._run(phase, carry, Transfer(scatter, carry.d_chunks[n]))
+                carry.d_chunks[n] = shards
+            else:
+                carry, _ = self._run(phase, carry, Transfer(list, []))
+        if self.gathers_once:
+            carry.d_chunks[0] = scatter(carry.d_chunks[0])
+        return carry.loss, carry.d_shared, self.layers.join(carry.d_chunks)
+
+    def _empty_carry(self) -> Carry:
+        layers, summed = self.layers, self.chunks[0]
+        first = Job(0, self.chunks[0], at(self.rows, 0), jnp.int32(0))
+        if self.plan.gathers_layer_by_layer:  # gradients are scattered before they are added up
+            summed = jax.eval_shape(lambda x: self.matrices.scatter(self.matrices.gather(x)), summed)
+        return Carry(
             x=self.zeros,
             dy=self.zeros,
             loss=jnp.zeros(()),
-            saved=self.layers.empty_activations(self.schedule.slots, first, self.zeros),
-            d_shared=float32_zeros(select(self.layers.trainable[0], self.layers.shared)),
-            d_chunks=[self.layers.zero_gradients(summed) for _ in chunks],
+            saved=layers.empty_activations(self.schedule.slots, first, self.zeros),
+            d_shared=float32_zeros(select(layers.trainable[0], layers.shared)),
+            d_chunks=[layers.zero_gradients(summed) for _ in self.chunks],
         )
-        for phase in phases_of(self.schedule, matrices.pieces if self.gathers_once else 0):
-            if phase.gathers is not None:
-                carry, chunks[phase.gathers] = self._run(
-                    phase, chunks, carry, matrices.gather, chunks[phase.gathers]
-                )
-            elif phase.scatters is not None:
-                carry, shards = self._run(
-                    phase, chunks, carry, matrices.scatter, carry.d_chunks[phase.scatters]
-                )
-                carry.d_chunks[phase.scatters] = shards
-            else:
-                carry, _ = self._run(phase, chunks, carry, lambda nothing: nothing, [])
-        if self.gathers_once:
-            carry.d_chunks[0] = matrices.scatter(carry.d_chunks[0])
-        return carry.loss, carry.d_shared, self.layers.join(carry.d_chunks)
 
-    def _run(
-        self, phase: Phase, chunks: list[Tree], carry: Carry, move: Callable[[Tree], Tree], source: Tree
-    ) -> tuple[Carry, Tree]:
-        """The phase's ticks, and `move(source)`, of which each tick does a piece."""
-        forward, backward = (Work(*(x[phase.ticks] for x in work)) for work in self.schedule[:2])
-        goes_forward, goes_back = ((work.chunk != IDLE).any() for work in (forward, backward))
+    def _run(self, phase: Phase, carry: Carry, transfer: Transfer) -> tuple[Carry, Tree]:
+        """The carry after the phase's ticks, and what was transferred meanwhile."""
+        forward, backward = (table.during(phase.ticks) for table in self.schedule[:2])
 
-        def tick(state: tuple[Carry, Tree], row: tuple[Array, Work, Work]) -> tuple[tuple[Carry, Tree], None]:
+        def exchange(table: Work, direction: int, sent: tuple[Array, Tree]) -> tuple[Array, Tree]:
+            x, piece = sent
+            return self._send(x, direction) if (table.chunk != IDLE).any() else x, transfer.move(piece)
+
+        def tick(state: tuple[Carry, Tree], row: tuple[Array, Work, Work]) -> tuple[Any, None]:
             (carry, moved), (nth, there, back) = state, row
-            run_forward = partial(self._dispatch, self._forward, chunks, forward, there)
-            run_backward = partial(self._dispatch, self._backward, chunks, backward, back)
+            go_forward = partial(self._dispatch, self._forward, forward, there)
+            go_back = partial(self._dispatch, self._backward, backward, back)
             if self.plan.pipeline == 1:
-                done = run_backward(run_forward(carry))
-                return (done if carry.saved else done._replace(saved=None), moved), None
-
-            def send_beside(
-                run: Any, x: Array, direction: int, sends: bool, moves: bool, carry: Carry
-            ) -> Any:
-                def communicate(sent: tuple[Array, Tree]) -> tuple[Array, Tree]:
-                    return self._send(sent[0], direction) if sends else sent[0], move(sent[1])
-
-                return overlapped(
-                    communicate, (x, self.matrices.piece(source, nth) if moves else []), run, carry
-                )
-
-            # Each pass runs beside the send of the other's result, and beside a piece if there is one.
-            (dy, gathered), carry = send_beside(
-                run_forward, carry.dy, -1, goes_back, phase.gathers is not None, carry
+                return (go_back(go_forward(carry)), moved), None
+            # Each pass runs beside the send of the other's result, and beside a piece of the transfer.
+            piece = self.matrices.piece(transfer.source, nth)
+            early: Tree = piece if phase.gathers else []
+            late: Tree = piece if phase.scatters else []
+            (dy, early), carry = overlapped(
+                partial(exchange, backward, -1), (carry.dy, early), go_forward, carry
             )
-            (x, scattered), carry = send_beside(
-                run_backward, carry.x, +1, goes_forward, phase.scatters is not None, carry._replace(dy=dy)
-            )
-            return (carry._replace(x=x), self.matrices.with_piece(moved, gathered or scattered, nth)), None
+            carry = carry._replace(dy=dy)
+            (x, late), carry = overlapped(partial(exchange, forward, +1), (carry.x, late), go_back, carry)
+            return (carry._replace(x=x), self.matrices.with_piece(moved, early or late, nth)), None
 
-        table = jnp.arange(len(forward.chunk)), self._own_column(forward), self._own_column(backward)
-        return lax.scan(tick, (carry, self.matrices.empty(move, source)), table)[0]
+        rows = jnp.arange(len(phase.ticks)), self._own_column(forward), self._own_column(backward)
+        return lax.scan(tick, (carry, self.matrices.empty(*transfer)), rows)[0]
 
-    def _dispatch(
-        self, run: Callable[[Job, T], T], chunks: list[Tree], table: Work, work: Work, state: T
-    ) -> T:
+    def _dispatch(self, run: Callable[[Job, T], T], table: Work, work: Work, state: T) -> T:
         """A branch for each chunk that `table` names, so that each has its weights at a fixed place."""
 
         def branch(chunk: int, state: T) -> T:
-            return (
-                state
-                if chunk == IDLE
-                else run(Job(chunk, chunks[chunk], at(self.rows, work.microbatch), work.slot), state)
-            )
+            if chunk == IDLE:
+                return state
+            return run(Job(chunk, self.chunks[chunk], at(self.rows, work.microbatch), work.slot), state)
 
-        named = np.unique(table.chunk)
-        return lax.switch(
-            sum(work.chunk > chunk for chunk in named),
-            [partial(branch, int(chunk)) for chunk in named],
-            state,
-        )
+        named = np.unique(table.chunk).tolist()
+        index = sum(work.chunk > chunk for chunk in named)
+        return lax.switch(index, [partial(branch, chunk) for chunk in named], state)
 
     def _forward(self, job: Job, carry: Carry) -> Carry:
         y, saved = self.layers.forward(job, self._embed_if_first(job, carry.x), carry.saved)
@@ -179,9 +165,8 @@ class Stage:
         loss, d_shared, dy = self._if_last(job, take_loss, (carry.loss, carry.d_shared, carry.dy))
         d = self.layers.backward(job, carry.saved, Gradients(dy, d_shared, carry.d_chunks[job.chunk]))
         d_chunks = [d.chunk if n == job.chunk else sums for n, sums in enumerate(carry.d_chunks)]
-        return carry._replace(
-            dy=d.x, loss=loss, d_shared=self._if_first(job, into_embedding, d.shared), d_chunks=d_chunks
-        )
+        d_shared = self._if_first(job, into_embedding, d.shared)
+        return Carry(carry.x, d.x, loss, self.layers.kept(carry.saved), d_shared, d_chunks)
 
     def _vjp(self, function: Callable[..., Array], *more: Array) -> tuple[Array, Callable[..., Any]]:
         """Of `function(shared, *more)`, by the trainable shared weights and `more`."""
@@ -197,11 +182,8 @@ class Stage:
         return self._on_stage(0, change, state) if job.chunk == 0 else state
 
     def _if_last(self, job: Job, change: Callable[[T], T], state: T) -> T:
-        return (
-            self._on_stage(self.plan.pipeline - 1, change, state)
-            if job.chunk == self.plan.interleave - 1
-            else state
-        )
+        is_last_chunk = job.chunk == self.plan.interleave - 1
+        return self._on_stage(self.plan.pipeline - 1, change, state) if is_last_chunk else state
 
     def _on_stage(self, stage: int, change: Callable[[T], T], state: T) -> T:
         if self.plan.pipeline == 1:

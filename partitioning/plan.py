@@ -72,7 +72,7 @@ class Plan:
         return 2 if self.tensor > 1 and batch_size // (self.data * self.microbatches) % 2 == 0 else 1
 
     def unrolls(self, num_layers: int, most_unrolled_layers: int) -> bool:
-        """Whether a stage's layers are written out, and not looped over; see `layer_loops.py`."""
+        """Whether a stage's layers are written out, and not looped over; see `unrolled.py`."""
         return num_layers // self.pipeline <= most_unrolled_layers
 
     def __str__(self) -> str:

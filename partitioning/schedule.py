@@ -5,7 +5,7 @@ tick a stage runs at most one chunk forward and then one backward, and all stage
 to their neighbours. Every result is used at the very next tick, so nothing waits in a queue.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,9 @@ class Work(NamedTuple):
     microbatch: NDArray[np.int32]  # or IDLE
     chunk: NDArray[np.int32]  # among the stage's own
     slot: NDArray[np.int32]  # where the activations wait for the backward pass
+
+    def during(self, ticks: Any) -> "Work":
+        return Work(*(column[ticks] for column in self))
 
 
 class Schedule(NamedTuple):

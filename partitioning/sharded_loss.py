@@ -20,12 +20,13 @@ from partitioning.collectives import (
     sum_over_copies,
 )
 from partitioning.executor import Parts, Stage
-from partitioning.layer_loops import ScannedLayers, UnrolledLayers
 from partitioning.overlap import ShardedMatrices
 from partitioning.placement import Placement
 from partitioning.plan import bucket_size
 from partitioning.rules import AXIS_RULES, DATA, STAGE, WeightSpec
+from partitioning.scanned import ScannedLayers
 from partitioning.trainable import Tree, select
+from partitioning.unrolled import UnrolledLayers
 
 
 @dataclass(frozen=True)
@@ -90,17 +91,13 @@ class ShardedLoss:
             return Stage(self.parts, ScannedLayers(*common), weights["layers"], rows)
         lanes = plan.lanes(plan.data * math.prod(jax.tree.leaves(rows)[0].shape[:2]))
         layer_shard = sum(math.prod(spec.shard_shape(plan)[1:]) for spec in jax.tree.leaves(specs["layers"]))
-        return Stage(
-            self.parts, UnrolledLayers(*common, lanes, bucket_size(layer_shard)), weights["layers"], rows
-        )
+        layers = UnrolledLayers(*common, lanes, bucket_size(layer_shard))
+        return Stage(self.parts, layers, weights["layers"], rows)
 
     @property
     def _gradient_dtype(self) -> DTypeLike:
-        return (
-            self.dtype
-            if self.dtype == jnp.dtype("bfloat16") and self.placement.plan.reduces_in_16_bits
-            else jnp.float32
-        )
+        is_narrow = jnp.dtype(self.dtype) == jnp.bfloat16 and self.placement.plan.reduces_in_16_bits
+        return jnp.bfloat16 if is_narrow else jnp.float32
 
     def _on_every_device(self, function: Callable[[Tree, Tree], Any], out_specs: Any) -> Callable[..., Any]:
         in_specs = self.placement.partition_specs, PartitionSpec(AXIS_RULES["batch"])

@@ -1,148 +1,28 @@
-"""Two ways to run one microbatch through a chunk of layers, forward and back: in a loop, or unrolled."""
+"""A chunk's weights are a list of layers, and each layer is compiled apart.
+
+In a loop, a GPU copies each weight out of its stack, and adds each weight gradient to its sum in a pass
+of its own. Unrolled, every array stays where it is, the matmul that makes a gradient also adds it, and
+collectives can run beside another layer's work. The price is a longer compile.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from partitioning import activations, pullback
-from partitioning.activations import put, take
 from partitioning.lanes import Lane, pausing, take_turns
-from partitioning.overlap import ShardedMatrices, overlapped
-from partitioning.plan import Plan
-from partitioning.trainable import Tree, merge, select
-
-T = TypeVar("T")
-
-
-class Job(NamedTuple):
-    """One microbatch and one of the stage's chunks."""
-
-    chunk: int
-    weights: Tree  # of the chunk; under FSDP, its shards
-    rows: Tree
-    slot: Any  # where its activations wait
-
-
-class Gradients(NamedTuple):
-    x: Any
-    shared: Tree  # sums so far, in float32
-    chunk: Tree
-
-
-@dataclass(frozen=True)
-class Layers:
-    """What both ways share: the passes through the i-th layer of a chunk."""
-
-    plan: Plan
-    # (shared, own, x, rows, layer index, whether it is the top layer or None to tell by the index) -> x
-    layer: Callable[[Tree, Tree, Array, Tree, Array, bool | None], Array]
-    narrow_shared: Tree
-    trainable: tuple[Tree, Tree]  # masks of the shared weights and of a layer's
-    matrices: ShardedMatrices
-    chunk_size: int
-    stage: Array | int
-
-    @property
-    def shared(self) -> Tree:
-        return at_least(jnp.float32, self.narrow_shared)
-
-    def _inputs(self, job: Job, i: Any, own: Tree) -> tuple[Tree, Tree]:
-        """Its trainable weights, and a context: all its weights, its rows and its index in the model."""
-        index = jnp.asarray((job.chunk * self.plan.pipeline + self.stage) * self.chunk_size + i, jnp.int32)
-        weights = self.shared, own
-        return select(self.trainable, weights), (weights, job.rows, index)
-
-    def _is_top(self, chunk: int, i: Any) -> bool | None:
-        if chunk < self.plan.interleave - 1 or (isinstance(i, int) and i < self.chunk_size - 1):
-            return False
-        return True if isinstance(i, int) and self.plan.pipeline == 1 else None
-
-    def _apply(self, is_top: bool | None, trainable: Tree, x: Array, context: Tree) -> Array:
-        weights, rows, index = context
-        shared, own = merge(trainable, weights)
-        return self.layer(shared, own, x, rows, index, is_top)
-
-    def _forward(self, job: Job, i: Any, own: Tree, x: Array) -> tuple[Array, pullback.Residuals]:
-        trainable, context = self._inputs(job, i, own)
-        return pullback.forward(partial(self._apply, self._is_top(job.chunk, i)), trainable, x, context)
-
-    def _residual_shapes(self, job: Job, i: Any, own: Tree, x: Array) -> pullback.Residuals:
-        return jax.eval_shape(lambda own: self._forward(job, i, own, x)[1], own)
-
-
-class ScannedLayers(Layers):
-    """A chunk's weights are stacked, and one compiled layer loops over them."""
-
-    def split(self, stacks: Tree) -> list[Tree]:
-        return [
-            jax.tree.map(lambda x, n=n: jnp.split(x, self.plan.interleave)[n], stacks)
-            for n in range(self.plan.interleave)
-        ]
-
-    def join(self, chunks: list[Tree]) -> Tree:
-        return jax.tree.map(lambda *each: jnp.concatenate(each), *chunks)
-
-    def zero_gradients(self, weights: Tree) -> Tree:
-        return float32_zeros(select(self.trainable[1], weights))
-
-    def empty_activations(self, slots: int, job: Job, x: Array) -> Any:
-        kinds = [self._kind(job._replace(chunk=chunk), x) for chunk in {0, self.plan.interleave - 1}]
-        return activations.empty_buffers((slots, self.chunk_size), kinds)
-
-    def apply(self, job: Job, x: Array) -> Array:
-        def run_layer(i: Array, x: Array) -> Array:
-            trainable, context = self._inputs(job, i, self._own(job, i))
-            return self._apply(self._is_top(job.chunk, i), trainable, x, context)
-
-        return lax.fori_loop(0, self.chunk_size, run_layer, x)
-
-    def forward(self, job: Job, x: Array, saved: Any) -> tuple[Array, Any]:
-        def run_layer(i: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
-            y, residuals = self._forward(job, i, self._own(job, i), state[0])
-            return y, activations.save(state[1], (job.slot, i), residuals)
-
-        return lax.fori_loop(0, self.chunk_size, run_layer, (x, saved))
-
-    def backward(self, job: Job, saved: Any, d: Gradients) -> Gradients:
-        kind = self._kind(job, d.x)
-
-        def run_layer(countdown: Array, d: Gradients) -> Gradients:
-            i = self.chunk_size - 1 - countdown
-            residuals = activations.load(saved, (job.slot, i), kind)
-            (d_shared, d_own), dx = residuals.backward(*self._inputs(job, i, self._own(job, i)), d.x)
-            if self.plan.gathers_layer_by_layer:
-                d_own = self.matrices.scatter(d_own)
-            sums = jax.tree.map(
-                lambda stack, term: put(stack, (i,), take(stack, (i,)) + term), d.chunk, d_own
-            )
-            return Gradients(dx, add(d.shared, d_shared), sums)
-
-        return lax.fori_loop(0, self.chunk_size, run_layer, d)
-
-    def _own(self, job: Job, i: Array) -> Tree:
-        own = at(job.weights, i)
-        return at_least(jnp.bfloat16, self.matrices.gather(own) if self.plan.gathers_layer_by_layer else own)
-
-    def _kind(self, job: Job, x: Array) -> pullback.Residuals:
-        i = jnp.int32(0)
-        return self._residual_shapes(job, i, jax.eval_shape(self._own, job, i), x)
+from partitioning.layers import Gradients, Job, Layers, add, at_least, float32_zeros
+from partitioning.overlap import overlapped
+from partitioning.trainable import Tree, select
 
 
 @dataclass(frozen=True)
 class UnrolledLayers(Layers):
-    """A chunk's weights are a list of layers, and each layer is compiled apart.
-
-    In a loop, a GPU copies each weight out of its stack, and adds each weight gradient to its sum in a pass
-    of its own. Unrolled, every array stays where it is, the matmul that makes a gradient also adds it, and
-    collectives can run beside another layer's work. The price is a longer compile.
-    """
-
     lanes: int  # parts of a microbatch's rows; one's tensor collectives run beside the other's matmuls
     bucket_size: int  # under FSDP, layers whose matrices travel together
 
@@ -166,6 +46,9 @@ class UnrolledLayers(Layers):
             [self._kind(job._replace(chunk=chunk), i, x) for chunk in chunks] for i in range(self.chunk_size)
         ]
         return [[activations.empty_buffers((slots,), each) for _ in range(self.lanes)] for each in kinds]
+
+    def kept(self, saved: Any) -> Any:
+        return saved if self.plan.pipeline > 1 else None
 
     def forward(self, job: Job, x: Array, saved: Any) -> tuple[Array, Any]:
         jobs, gathered = self._in_lanes(job), dict[int, Tree]()
@@ -276,22 +159,3 @@ class UnrolledLayers(Layers):
         if isinstance(whole, Job):
             return [whole._replace(rows=rows) for rows in self._in_lanes(whole.rows)]
         return [jax.tree.map(lambda x, n=n: jnp.split(x, self.lanes)[n], whole) for n in range(self.lanes)]
-
-
-def at_least(dtype: DTypeLike, weights: T) -> T:
-    """XLA drops this cast, since the model casts back. It sets the type in which the gradients come."""
-    return jax.tree.map(
-        lambda x: x.astype(dtype) if x.dtype.itemsize < jnp.dtype(dtype).itemsize else x, weights
-    )
-
-
-def at(tree: T, index: Any) -> T:
-    return jax.tree.map(lambda x: take(x, (index,)), tree)
-
-
-def add(sums: T, terms: T) -> T:
-    return jax.tree.map(jnp.add, sums, terms)
-
-
-def float32_zeros(tree: T) -> T:
-    return jax.tree.map(lambda x: jnp.zeros(x.shape), tree)
