@@ -45,6 +45,7 @@ def train(url: str, save_seconds: float, step_seconds: float) -> None:
         return call
 
     import fsspec.asyn
+    import grain  # noqa: F401 (or its import would count as a wait for the first rows)
 
     import pangu_jax
     from input_pipeline.dataset import prepared
