@@ -113,9 +113,8 @@ class ShardedStep(TrainStep):
         if accumulates:
             schedule = Pipeline if parallel.pipeline > 1 else GradAccumulation
             self.model = schedule(self.model, parallel.microbatches)
-            self.accumulators = self.weights.clone(
-                "accu_grads", "zeros"
-            )  # the compiler finds them by this name
+            # The compiler finds them by this name.
+            self.accumulators = self.weights.clone("accu_grads", "zeros")
 
     def batch_gradients(self, rows: Tensors) -> tuple[Tensor, Tensors]:
         loss, gradients = self.gradient(*rows)

@@ -40,9 +40,8 @@ def client_for(url: object) -> Any:
         raise UserError(f"{url}: only local, gs:// and s3:// paths can be used")
     if not _set_up(scheme):
         raise UserError(f"{url}: this needs {_CLIENTS[scheme][0]}. Run: {install_line('cloud')}")
-    return backend.fsspec_backend.fs(
-        f"{scheme}://"
-    )  # epath's own, so that the two share one cache of listings
+    # It is epath's own, so that the two share one cache of listings.
+    return backend.fsspec_backend.fs(f"{scheme}://")
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from partitioning.plan import Plan
 
 STEPS, RATE, LOSS_SCALE = 3, 0.02, 2.0**10
 SEQ_LEN, IDS_A_SHARD, END_ID, DOCUMENT_LENGTH = 128, 64, 1, 40
-WIDEST = 1024  # that is worth it to let every data shard hold a part of each weight
+MAX_HIDDEN_SIZE = 1024  # the model is widened up to this, so that FSDP can shard every weight
 # Of a shard's norm. An accelerator rounds the factors of a product to 16 bits or so, also in float32.
 FLOAT32_TOLERANCE, ROUNDED_TOLERANCE = 1e-4, 0.08
 
@@ -36,7 +36,7 @@ def shrunk(config: Config, plan: Plan) -> tuple[Config, Plan]:
     """The job's mesh, number type and head size, and so its kernels, with as few weights as they allow."""
     head_size, least = config.model.head_size, min(config.model.hidden_size, LEAST_HIDDEN_TO_TRAIN)
     heads = plan.tensor * math.ceil(least / head_size / plan.tensor)
-    if plan.optimizer_shard and math.lcm(heads * head_size, plan.data) <= WIDEST:
+    if plan.optimizer_shard and math.lcm(heads * head_size, plan.data) <= MAX_HIDDEN_SIZE:
         heads = math.lcm(heads * head_size, plan.data) // head_size
     plan = replace(
         plan,

@@ -68,7 +68,7 @@ class LanguageModel:
         bounds = np.cumsum([self.config.vocab_size, *map(len, tables)])
         id_ranges = [list(range(*pair)) for pair in pairwise(bounds)]
         self._virtual_ids: list[int] = []
-        self.prompted: dict[str, LanguageModel] = {}  # which the copies keep
+        self.prompted: dict[str, LanguageModel] = {}  # set before copying, so that the copies have none
         self.prompted = {name: copy.copy(self)._prepend(id_ranges[n]) for n, name in enumerate(named)}
         if own is not None:
             self._prepend(id_ranges[-1])

@@ -59,7 +59,7 @@ class Decoder:
         for array in self._cache or ():
             array.delete()  # a traceback may still hold it, and the device has no room for two
         self._cache = KVCache(self._zeros(), self._zeros())
-        # What placeholders refer to.
+        # The last step's tokens, which the placeholder ids of the next batch refer to.
         self.last_sampled = jax.device_put(np.zeros(self.streams, np.int32), self._everywhere)
 
     def step(self, batch: Batch) -> Array:

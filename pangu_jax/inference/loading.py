@@ -89,7 +89,7 @@ def _readers(
         rows = slice(min(row, spec.shape[0]), min(row + outputs, spec.shape[0]))
         return rows, slice(column, column + width)
 
-    def whole(values_OI: np.ndarray) -> np.ndarray:
+    def padded(values_OI: np.ndarray) -> np.ndarray:
         """The last shard of a vocabulary may need rows of zeros."""
         return (
             np.pad(values_OI, [(0, outputs - len(values_OI)), (0, 0)])
@@ -104,15 +104,15 @@ def _readers(
 
         def scales(layer: int, shard: int) -> np.ndarray:
             rows, columns = part(shard, group)
-            return whole(tensors[layer].scales[rows,].repeat(stored_group // group, 1)[:, columns])
+            return padded(tensors[layer].scales[rows,].repeat(stored_group // group, 1)[:, columns])
 
-        return lambda layer, shard: whole(tensors[layer].codes[part(shard, first.inputs_per_byte)]), scales
+        return lambda layer, shard: padded(tensors[layer].codes[part(shard, first.inputs_per_byte)]), scales
 
     dtype = first.dtype if len({x.dtype for x in tensors}) == 1 else np.float32
 
     def floats(layer: int, shard: int) -> np.ndarray:
         values = tensors[layer][part(shard)[::-1]].T if transposed else tensors[layer][part(shard)]
-        return whole(values.astype(dtype, copy=False))
+        return padded(values.astype(dtype, copy=False))
 
     return floats, None
 

@@ -56,9 +56,8 @@ def sample(
 
     Placeholders in a history refer to `last_sampled`, and the new ids are padded to its length.
     """
-    packed = np.zeros(
-        (rows, len(PADDING_PARAMS) + seq_len + noise_width(vocab_size)), np.float32
-    )  # one transfer
+    width = len(PADDING_PARAMS) + seq_len + noise_width(vocab_size)
+    packed = np.zeros((rows, width), np.float32)  # one transfer
     params_W8, history_WT, noise = _unpacked(packed, vocab_size)
     params_W8[:], history_WT[:] = PADDING_PARAMS, vocab_size
     for n, (row, s, history, prompt_length, random) in enumerate(inputs):

@@ -206,13 +206,11 @@ def _decode_on_cpu(target: Target, config: ModelConfig, is_compressed: bool, sha
     matrix before it multiplies, and wakes its threads anew for each product. These kernels read each weight
     once, as it is stored, and their threads stay awake through a step.
     """
+    is_one_cpu = target.platform == "cpu" and shards == 1 and os.name == "posix"
+    is_aligned = config.hidden_size % 16 == config.ffn_size % 16 == 0
     needs = {
-        "one CPU device, under Linux or macOS": target.platform == "cpu"
-        and shards == 1
-        and os.name == "posix",
-        "model.hidden_size and ffn_size in multiples of 16": config.hidden_size % 16
-        == config.ffn_size % 16
-        == 0,
+        "one CPU device, under Linux or macOS": is_one_cpu,
+        "model.hidden_size and ffn_size in multiples of 16": is_aligned,
     }
     if missed := _missed("fast decoding", needs) or _cpu_fault("compressed" if is_compressed else "float32"):
         return DecodingKernels(missed=missed)

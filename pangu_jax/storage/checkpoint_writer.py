@@ -21,14 +21,14 @@ EXPECTED_WARNINGS = ("No jax.Array in TypeHandlerRegistry", "Skipping merge of O
 logger = logging.getLogger(__name__)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     """Orbax also logs a failed write with its traceback, though `wait` raises it for us to explain."""
     failure = record.exc_info[1] if record.exc_info else None
     expected = any(warning in str(record.msg) for warning in EXPECTED_WARNINGS)
     return not expected and not isinstance(failure, UserError | OSError)
 
 
-logging.getLogger("absl").addFilter(_is_news)
+logging.getLogger("absl").addFilter(_is_worth_logging)
 
 
 class SaveError(UserError):

@@ -51,10 +51,7 @@ class ShardWriter:
     def merge(self) -> None:
         """On the first host, once all have written. Only their indexes are copied."""
         with explaining("write", self._path):
-            whole, transaction = (
-                open_database(self._path),
-                tensorstore.Transaction(atomic=True),
-            )
+            whole, transaction = open_database(self._path), tensorstore.Transaction(atomic=True)
             parts = (open_database(self._path_of(x)) for x in range(jax.process_count()))
             for copy in [x.experimental_copy_range_to(whole.with_transaction(transaction)) for x in parts]:
                 copy.result()

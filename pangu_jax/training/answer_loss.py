@@ -16,12 +16,12 @@ from pangu_jax.model.loss import cross_entropy, scale_gradients
 from pangu_jax.model.network import PanGu
 
 T = TypeVar("T")
-BLOCKS_OF_THE_USUAL = 4  # smaller blocks waste less on the last, which is part full
+BLOCK_DIVISOR = 4  # of `logit_rows`: with smaller blocks, the last one holds less padding
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def answer_loss(
-    model: PanGu, table_learns: bool, table_VD: Array, hidden_BTD: Array, targets_BT: Array, weights_BT: Array
+    model: PanGu, trains_table: bool, table_VD: Array, hidden_BTD: Array, targets_BT: Array, weights_BT: Array
 ) -> Array:
     """The same as `cross_entropy`."""
 
@@ -32,18 +32,18 @@ def answer_loss(
 
 
 def _loss_and_gradients(
-    model: PanGu, table_learns: bool, table_VD: Array, hidden_BTD: Array, targets_BT: Array, weights_BT: Array
+    model: PanGu, trains_table: bool, table_VD: Array, hidden_BTD: Array, targets_BT: Array, weights_BT: Array
 ) -> tuple[Array, Any]:
     def add_block(sums: Any, places_N: Array, *block: Array) -> Any:
         loss, d_table_VD, d_hidden_ND = sums
         more, (d_more_VD, d_block) = jax.value_and_grad(partial(cross_entropy, model), (0, 1))(
             table_VD, *block
         )
-        d_table_VD = d_table_VD + d_more_VD if table_learns else None
+        d_table_VD = d_table_VD + d_more_VD if trains_table else None
         return loss + more, d_table_VD, d_hidden_ND.at[places_N].set(d_block[0], mode="drop")
 
     d_hidden_ND = jnp.zeros((targets_BT.size, hidden_BTD.shape[-1]), hidden_BTD.dtype)
-    zeros = jnp.zeros(()), jnp.zeros_like(table_VD) if table_learns else None, d_hidden_ND
+    zeros = jnp.zeros(()), jnp.zeros_like(table_VD) if trains_table else None, d_hidden_ND
     loss, d_table_VD, d_hidden_ND = _over_scored(model, add_block, zeros, hidden_BTD, targets_BT, weights_BT)
     return loss, (d_table_VD, d_hidden_ND.reshape(hidden_BTD.shape))
 
@@ -54,7 +54,7 @@ answer_loss.defvjp(_loss_and_gradients, lambda model, _, *rest: scale_gradients(
 def _over_scored(model: PanGu, add_block: Callable[..., T], sums: T, *arrays_BT: Array) -> T:
     """The last array is the weights. The shards of a layer have the same rows, so they loop in step."""
     tokens = arrays_BT[-1].size
-    size = min(model.kernels.logit_rows // BLOCKS_OF_THE_USUAL, tokens)
+    size = min(model.kernels.logit_rows // BLOCK_DIVISOR, tokens)
     is_scored = arrays_BT[-1].ravel() != 0
     (places,) = jnp.nonzero(is_scored, size=tokens + -tokens % size, fill_value=tokens)
 

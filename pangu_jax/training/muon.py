@@ -34,22 +34,21 @@ def scale_by_muon(
     def update(gradients: optax.Updates, state: Any, params: Any = None) -> tuple[optax.Updates, MuonState]:
         mu = optax.tree.update_moment(gradients, state.mu, beta, 1)
         nesterov = optax.tree.update_moment(gradients, mu, beta, 1)
-        return jax.tree.map_with_path(lambda path, x: orthogonalize(spec_at[path], x), nesterov), MuonState(
-            mu
-        )
+        updates = jax.tree.map_with_path(lambda path, x: orthogonalize(spec_at[path], x), nesterov)
+        return updates, MuonState(mu)
 
     return optax.GradientTransformation(lambda params: MuonState(optax.tree.zeros_like(params)), update)
 
 
 def orthogonalized(model: PanGu, spec: WeightSpec, matrix: Array) -> Array:
-    """`matrix` is one tensor shard. The Gram matrix is taken on the uncut side, and is the shards' sum."""
+    """`matrix` is one tensor shard. The Gram matrix is over the unsharded axis, and sums over the shards."""
     product, dtype, shards = model.kernels.product, model.dtype, model.collectives
-    long = int(spec.axes[1] == "embed")
+    sharded_axis = int(spec.axes[1] == "embed")
     x = (matrix / (jnp.sqrt(shards.sum(jnp.sum(matrix**2))) + NORM_EPSILON)).astype(dtype)
     for _ in range(MUON_ROUNDS):
         # Each shard takes some of the columns, as in a layer it takes some of the sequence.
-        columns = shards.reduce_scatter(product(x, x, long, long, dtype))
+        columns = shards.reduce_scatter(product(x, x, sharded_axis, sharded_axis, dtype))
         squared = product(shards.all_gather(columns), columns, 1, 0, dtype)
         mixer = shards.all_gather(B * columns + C * squared)
-        x = A * x + (product(mixer, x, 1, 0, dtype) if long else product(x, mixer, 1, 0, dtype))
+        x = A * x + (product(mixer, x, 1, 0, dtype) if sharded_axis else product(x, mixer, 1, 0, dtype))
     return x.astype(jnp.float32) * ADAM_RMS * max(spec.shape[1:]) ** 0.5

@@ -34,9 +34,10 @@ class DecodingParts(Parts):
 class DecodeStep(nn.Cell):
     def __init__(self, exported: InferencePlan, slots: int, dtype: ms.Type) -> None:
         super().__init__(auto_prefix=False)
+        # Activations are float32: only the matmuls and the KV cache are in `dtype`.
         recipe = ForwardRecipe(
             dtype="float32", dropout=0, attention_dropout=0, seed=0, norm_epsilon=exported.norm_epsilon
-        )  # only the matmuls and the cache are narrow
+        )
         plan = ModelPlan(fused_attention=False, model=exported.model, parallel=Parallel(), recipe=recipe)
         self.model = PanGu(plan, DecodingParts(plan, slots, dtype))
 

@@ -21,7 +21,7 @@ from pangu_jax.kernels.cpu.lanes import WIDTH
 from pangu_jax.kernels.xla.paged_attention import AttentionMetadata, KVCache
 
 LOG2_E = math.log2(math.e)
-AHEAD = 16  # keys
+PREFETCH_KEYS = 16  # how far ahead
 
 
 def attend(q_NHK: Array, cache: KVCache, layer: ArrayLike, metadata: AttentionMetadata) -> Array:
@@ -70,15 +70,15 @@ def _task(frame: int, task: int, keys: np.ndarray, values: np.ndarray) -> None:
             count += until[entry] > places[token]
         at = (token * heads + head) * width
         if last == token:
-            _one(q, keys, values, offsets[:count], out, at, width)
+            _single_query(q, keys, values, offsets[:count], out, at, width)
         else:
             seen = places[token : last + 1], entries, until
-            _several(q, keys, values, offsets[:count], out, at, heads * width, width, seen)
+            _query_block(q, keys, values, offsets[:count], out, at, heads * width, width, seen)
         token = last + 1
 
 
 @compiled
-def _one(
+def _single_query(
     q: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
@@ -92,11 +92,11 @@ def _one(
     for s in range(count):
         products = lanes.splat(0)
         for k in range(0, width, WIDTH):
-            lanes.prefetch(keys, (offsets[min(s + AHEAD, count - 1)],), k)
+            lanes.prefetch(keys, (offsets[min(s + PREFETCH_KEYS, count - 1)],), k)
             lanes.prefetch(values, (offsets[s],), k)
             products = products + lanes.load(q, at + k) * lanes.load(keys, offsets[s] + k)
         odds[s] = lanes.total(products)
-    total = lanes.total(_exponentiate(odds, lanes.splat(lanes.largest(_tops(odds))), width))
+    total = lanes.total(_exponentiate(odds, lanes.splat(lanes.largest(_lane_maxima(odds))), width))
     for k in range(0, width, WIDTH):
         tile = lanes.float_tile((0,), (0,))
         for s in range(count):
@@ -105,7 +105,7 @@ def _one(
 
 
 @compiled
-def _several(
+def _query_block(
     q: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
@@ -139,7 +139,7 @@ def _several(
                     odds[s * WIDTH + t] = -np.inf
 
     odds, totals = odds[: count * WIDTH], np.empty(WIDTH, np.float32)
-    lanes.store(totals, 0, _exponentiate(odds, _tops(odds), width))
+    lanes.store(totals, 0, _exponentiate(odds, _lane_maxima(odds), width))
     for k in range(0, width, WIDTH):
         for t in range(0, len(places), 4):
             tile = lanes.float_tile(rows, (0,))
@@ -150,19 +150,19 @@ def _several(
 
 
 @compiled
-def _tops(scores: np.ndarray) -> Any:
-    tops = lanes.splat(-np.inf)
+def _lane_maxima(scores: np.ndarray) -> Any:
+    maxima = lanes.splat(-np.inf)
     for at in range(0, len(scores), WIDTH):
-        tops = lanes.maximum(tops, lanes.load(scores, at))
-    return tops
+        maxima = lanes.maximum(maxima, lanes.load(scores, at))
+    return maxima
 
 
 @compiled
-def _exponentiate(scores: np.ndarray, tops: Any, width: int) -> Any:
-    """Turns dot products into odds, in place, and returns each lane's sum."""
+def _exponentiate(scores: np.ndarray, maxima: Any, width: int) -> Any:
+    """Turns scores into unnormalised softmax weights, in place, and returns each lane's sum."""
     sums, scale = lanes.splat(0), LOG2_E / math.sqrt(width)
     for at in range(0, len(scores), WIDTH):
-        odds = lanes.exp2((lanes.load(scores, at) - tops) * scale)
+        odds = lanes.exp2((lanes.load(scores, at) - maxima) * scale)
         lanes.store(scores, at, odds)
         sums = sums + odds
     return sums

@@ -1,4 +1,4 @@
-"""Attention that keeps its scores in the cache, and skips what causality or a document's start hides.
+"""Attention that keeps its scores in the CPU's cache, and skips the keys that are masked.
 
 A task is one head of one row. Sixteen queries at a time lie across the lanes and meet the keys four by four.
 """
@@ -55,7 +55,7 @@ def _forward_task(frame: int, task: int) -> bool:
     for query in range(0, length, WIDTH):
         keys = int(starts[query]) // 4 * 4, query + WIDTH
         _dot_each(k, keys, q, query, width, LOG2_E / math.sqrt(width), odds)
-        top, total = _hide(odds, keys, starts, query), lanes.splat(0)
+        top, total = _mask(odds, keys, starts, query), lanes.splat(0)
         for at in range(keys[0] * WIDTH, keys[1] * WIDTH, WIDTH):
             values = lanes.exp2(lanes.load(odds, at) - top)
             lanes.store(odds, at, values)
@@ -86,7 +86,7 @@ def _backward_task(frame: int, task: int) -> bool:
     for query in range(0, length, WIDTH):
         keys = int(starts[query]) // 4 * 4, query + WIDTH
         _dot_each(k, keys, q, query, width, LOG2_E * scale, weights)
-        _hide(weights, keys, starts, query)
+        _mask(weights, keys, starts, query)
         _dot_each(v, keys, d_out, query, width, scale, d_scores)
         log_total, mean = lanes.load(log_totals, task * length + query), lanes.load(means, query)
         for at in range(keys[0] * WIDTH, keys[1] * WIDTH, WIDTH):
@@ -120,8 +120,8 @@ def _dot_each(
 
 
 @compiled
-def _hide(scores: np.ndarray, keys: Any, starts: np.ndarray, query: int) -> Any:
-    """Sinks the scores of keys that come after a query or before its document, and gives each lane's top."""
+def _mask(scores: np.ndarray, keys: Any, starts: np.ndarray, query: int) -> Any:
+    """Masks the keys that come after a query or before its document. Returns each lane's maximum."""
     first, last = lanes.load(starts, query), lanes.load(np.arange(WIDTH).astype(np.float32), 0) + query
     top = lanes.splat(-np.inf)
     for key in range(keys[0], keys[1]):

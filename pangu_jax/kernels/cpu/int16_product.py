@@ -68,7 +68,7 @@ def _round_columns(frame: int, task: int) -> bool:
         for at in range(p * stride, p * stride + depth * WIDTH, 2 * WIDTH):
             low, high = lanes.load(copy, at), lanes.load(copy, at + WIDTH)
             even, odd = even + low * low, odd + high * high
-        unit, panel = (lanes.root(even + odd) + SHORTEST) * (1 / LENGTH), run * panels + first + p
+        unit, panel = (lanes.sqrt(even + odd) + SHORTEST) * (1 / LENGTH), run * panels + first + p
         lanes.store(units, panel * WIDTH, unit)
         per_unit = lanes.splat(1) / unit
         for word in range(depth // 2):
@@ -96,7 +96,7 @@ def _round_rows(frame: int, panel: int) -> bool:
         for row in range(0, WIDTH, 8):
             for k in range(0, depth, WIDTH):
                 at, to = first + row * width + k, place * PANEL + k // 2 * WIDTH + row
-                lanes.store_turned(codes, to, x, at, width, per_unit, row)
+                lanes.store_columns(codes, to, x, at, width, per_unit, row)
     return True
 
 
@@ -116,7 +116,7 @@ def _multiply(frame: int, task: int) -> bool:
                 p, q, tile = run * a_panels + top + i, run * b_panels + left + j, (i * width + j) * WIDTH**2
                 corner = (top + i) * WIDTH * b_panels * WIDTH + (left + j) * WIDTH
                 operands = a, a_units, p, b, b_units, q, depth
-                # A tile fetches its share of what the next run reads or, in the last, what it will write.
+                # A tile prefetches its share of what the next run reads or, in the last, what it will write.
                 for line in range(WIDTH):
                     if run + 1 < runs:
                         lanes.prefetch(a, ((p + a_panels) * PANEL,), j * share + line * WIDTH)

@@ -164,7 +164,7 @@ def log2(_: Any, x: Any) -> Any:
 
 
 @intrinsic
-def root(_: Any, x: Any) -> Any:
+def sqrt(_: Any, x: Any) -> Any:
     return _emits(floats, (floats,), lambda b, x: _call(b, "llvm.sqrt.v16f32", FLOATS, x))
 
 
@@ -306,7 +306,7 @@ def store_halves(_: Any, array: Any, offset: Any, low: Any, high: Any) -> Any:
 
 
 @intrinsic
-def store_turned(_: Any, array: Any, to: Any, x: Any, at: Any, stride: Any, factors: Any, first: Any) -> Any:
+def store_columns(_: Any, array: Any, to: Any, x: Any, at: Any, stride: Any, factors: Any, first: Any) -> Any:
     """Scales and rounds eight rows of sixteen floats. Word w of row r goes to `array[to + 16 * w + r]`."""
     eight, number = ir.VectorType(I32, 8), types.int64
 

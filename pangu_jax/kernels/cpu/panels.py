@@ -1,7 +1,7 @@
 """Products with a matrix that is laid out in the order in which it is read.
 
 A panel holds sixteen outputs, input after input. Four rows at a time run down a panel with their sums in
-registers, while the next panel is fetched. Each row is summed in the same order whatever its neighbours.
+registers, while the next panel is prefetched. Each row is summed in the same order whatever its neighbours.
 Against int8 and int4 codes the rows are rounded to 16 bits, which is as fast as 8 and loses next to nothing.
 """
 
@@ -33,7 +33,7 @@ LANE_TYPES: dict[Any, Any] = {
 }
 STORED_TYPES = {lane: stored for stored, lane in LANE_TYPES.items()}
 TASK_ROWS = 16
-NEAR = 256  # lanes; how far ahead a single row fetches
+PREFETCH_DISTANCE = 256  # array elements, when there is a single row
 
 
 @struct.dataclass
@@ -93,15 +93,15 @@ def _rounding_kernel(lane_type: Any) -> Callable[[int, int], bool]:
     def kernel(frame: int, task: int) -> bool:
         x, inputs, rows = operand(frame, 1, np.float32), size(frame, 1, 1), operand(frame, 2, np.int32)[0]
         rounded, units = result(frame, 0, np.int16), result(frame, 1, np.float32)
-        like_codes = operand(frame, 1, lane_type)  # only its type counts
+        code_type = operand(frame, 1, lane_type)  # only its dtype is used
         for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, rows)):
-            peaks, faults = lanes.splat(1e-30), lanes.splat(0)
+            peaks, nans = lanes.splat(1e-30), lanes.splat(0)
             for at in range(row * inputs, (row + 1) * inputs, WIDTH):
                 values = lanes.load(x, at)
-                peaks, faults = lanes.maximum(peaks, lanes.maximum(values, values * -1)), faults + values * 0
-            units[row] = lanes.largest(peaks) / 32767 + lanes.total(faults)  # NaN if any input is not finite
+                peaks, nans = lanes.maximum(peaks, lanes.maximum(values, values * -1)), nans + values * 0
+            units[row] = lanes.largest(peaks) / 32767 + lanes.total(nans)  # NaN if any input is not finite
             for at in range(row * inputs, (row + 1) * inputs, WIDTH):
-                lanes.store_paired(rounded, at, lanes.load(x, at) * (1 / units[row]), like_codes)
+                lanes.store_paired(rounded, at, lanes.load(x, at) * (1 / units[row]), code_type)
         return True
 
     return kernel
@@ -118,7 +118,7 @@ def _task(frame: int, task: int, x: np.ndarray, weights: np.ndarray, scales: Any
         pair = task, min(task + (panels + 1) // 2, panels - 1)
         starts = (first + pair[0]) * length, (first + pair[1]) * length
         scale_starts = (first + pair[0]) * groups * WIDTH, (first + pair[1]) * groups * WIDTH
-        both = _multiply(x, (0,), weights, starts, scales, scale_starts, shape, (NEAR, WIDTH))
+        both = _multiply(x, (0,), weights, starts, scales, scale_starts, shape, (PREFETCH_DISTANCE, WIDTH))
         for n in range(2):
             _store(y, pair[n] * WIDTH, both[n], units, 0)
     else:
@@ -126,11 +126,11 @@ def _task(frame: int, task: int, x: np.ndarray, weights: np.ndarray, scales: Any
         for panel in range(pair[0], pair[1] + 1):
             start, scale_start = ((first + panel) * length,), ((first + panel) * groups * WIDTH,)
             for row in range(0, rows, 4):
-                # Each pass fetches its share of the next panel.
+                # Each pass prefetches its share of the next panel: from this offset, with this stride.
                 fetch = length + row // 4 * length // passes, -(-WIDTH // passes)
                 a, b, c, d = row, min(row + 1, rows - 1), min(row + 2, rows - 1), min(row + 3, rows - 1)
-                four = a * inputs, b * inputs, c * inputs, d * inputs
-                tile = _multiply(x, four, weights, start, scales, scale_start, shape, fetch)
+                row_starts = a * inputs, b * inputs, c * inputs, d * inputs
+                tile = _multiply(x, row_starts, weights, start, scales, scale_start, shape, fetch)
                 for n in range(min(4, rows - row)):
                     _store(y, (row + n) * outputs + panel * WIDTH, tile[n], units, row + n)
     for row in range(rows, size(frame, 1, 0)):
@@ -152,9 +152,9 @@ def _choose(
 def _multiply_floats(
     x: Any, rows: Any, weights: Any, panels: Any, scales: Any, scale_panels: Any, shape: Any, fetch: Any
 ) -> Any:
-    (ahead, pace), tile = fetch, lanes.float_tile(rows, panels)
+    (ahead, stride), tile = fetch, lanes.float_tile(rows, panels)
     for column in range(shape[0]):
-        lanes.prefetch(weights, panels, ahead + column * pace)
+        lanes.prefetch(weights, panels, ahead + column * stride)
         tile = lanes.add_outer(tile, x, rows, column, weights, panels, column * WIDTH)
     return tile
 
@@ -162,7 +162,7 @@ def _multiply_floats(
 def _multiply_codes(
     x: Any, rows: Any, weights: Any, panels: Any, scales: Any, scale_panels: Any, shape: Any, fetch: Any
 ) -> Any:
-    (inputs, length, groups), (ahead, pace), tile = shape, fetch, lanes.float_tile(rows, panels)
+    (inputs, length, groups), (ahead, stride), tile = shape, fetch, lanes.float_tile(rows, panels)
     at, column, inputs_per_word = 0, 0, inputs * WIDTH // length
     for group in range(groups):
         lanes.prefetch(scales, scale_panels, (group + groups) * WIDTH)
@@ -170,7 +170,7 @@ def _multiply_codes(
         for _ in range(length // WIDTH // groups):
             lanes.prefetch(weights, panels, ahead)
             sums = lanes.add_codes(sums, x, rows, column, weights, panels, at)
-            column, at, ahead = column + inputs_per_word, at + WIDTH, ahead + pace
+            column, at, ahead = column + inputs_per_word, at + WIDTH, ahead + stride
         tile = lanes.add_scaled(tile, sums, scales, scale_panels, group * WIDTH)
     return tile
 

@@ -57,8 +57,8 @@ def _output_kernel(q: Ref, k: Ref, v: Ref, first: Ref, out: Ref, log_total: Ref,
     (own_q,), own_log_total, arrived = scratch
     tiles.fetch([_own(q)], [own_q], arrived)
 
-    def add_keys(hide: Callable[[Array], Array], k: Ref, v: Ref, sums: Any) -> Any:
-        return sums.add(hide(*tiles.row_products((own_q, k))), v)
+    def add_keys(mask: Callable[[Array], Array], k: Ref, v: Ref, sums: Any) -> Any:
+        return sums.add(mask(*tiles.row_products((own_q, k))), v)
 
     results = _sweep(add_keys, [k, v], first, -1, arrived, RunningSoftmax.empty(own_q.shape)).finish()
     tiles.store(results, [own_q, own_log_total], [_own(out), _own(log_total)])
@@ -74,9 +74,9 @@ def _query_kernel(
     d_out_TK, out_TK = (tiles.load(x, tiles.TILE).astype(jnp.float32) for x in (own_d_out, own_out))
     mean_T = (d_out_TK * out_TK).sum(1)  # of the weights' gradient, under the weights
 
-    def add_keys(hide: Callable[[Array], Array], k: Ref, v: Ref, dq_TK: Array) -> Array:
+    def add_keys(mask: Callable[[Array], Array], k: Ref, v: Ref, dq_TK: Array) -> Array:
         scores_TS, d_weights_TS = tiles.row_products((own_q, k), (own_d_out, v))
-        weights_TS = jnp.exp2(hide(scores_TS) * base_2_scale(q.shape[-1]) - spread(log_total_T, SCORES))
+        weights_TS = jnp.exp2(mask(scores_TS) * base_2_scale(q.shape[-1]) - spread(log_total_T, SCORES))
         return tiles.add_products((dq_TK, weights_TS * (d_weights_TS - spread(mean_T, SCORES)), k))[0]
 
     dq_TK = _sweep(add_keys, [k, v], first, -1, None, filled(own_q.shape, 0))
@@ -89,10 +89,10 @@ def _key_kernel(
     (own_k, own_v), _, arrived = scratch
     tiles.fetch([_own(k), _own(v)], [own_k, own_v], arrived)
 
-    def add_queries(hide: Any, q: Ref, d_out: Ref, log_total: Ref, mean: Ref, sums: Any) -> Any:
+    def add_queries(mask: Any, q: Ref, d_out: Ref, log_total: Ref, mean: Ref, sums: Any) -> Any:
         scores_ST, d_weights_ST = tiles.row_products((own_k, q), (own_v, d_out))
         log_total_ST, mean_ST = (spread(tiles.load(x, PER_COLUMN), SCORES, 1) for x in (log_total, mean))
-        weights_ST = jnp.exp2(hide(scores_ST) * base_2_scale(q.shape[-1]) - log_total_ST)
+        weights_ST = jnp.exp2(mask(scores_ST) * base_2_scale(q.shape[-1]) - log_total_ST)
         d_scores_ST = weights_ST * (d_weights_ST - mean_ST)
         return tiles.add_products((sums[0], d_scores_ST, q), (sums[1], weights_ST, d_out))
 
@@ -115,13 +115,13 @@ def _sweep(add: Any, arrays: Sequence[Ref], reach: Ref, direction: int, arrived:
         if arrived is not None:
             pl.when(step == 0)(lambda: plgpu.barrier_wait(arrived))
 
-        def hide(scores: Array) -> Array:
+        def mask(scores: Array) -> Array:
             own, other = (plgpu.broadcasted_iota(jnp.int32, SCORES, n, layout=tiles.TILE) for n in (0, 1))
             own, reached = own + (tile * TILE_ROWS - corner), spread(reach_N - corner, SCORES)
             low, high = (own, reached)[::direction]
             return jnp.where((low <= other) & (other <= high), scores, -jnp.inf)
 
-        return add(hide, *rest)
+        return add(mask, *rest)
 
     def spec(x: Ref) -> plgpu.BlockSpec:
         return tiles.block(

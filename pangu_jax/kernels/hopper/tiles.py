@@ -36,13 +36,13 @@ def load(source: Ref, layout: Any, **options: bool) -> Array:
     return plgpu.load(source, layout=layout, **options)  # type: ignore[call-arg]  # typed for jax 0.10
 
 
-def store(values: Sequence[Array], stops: Sequence[Ref], targets: Sequence[Ref]) -> None:
-    """From registers to the card's memory, by way of shared memory."""
-    for value, stop in zip(values, stops, strict=True):
-        stop[...] = value.astype(stop.dtype)
+def store(values: Sequence[Array], buffers: Sequence[Ref], targets: Sequence[Ref]) -> None:
+    """From registers to the card's memory, by way of `buffers` in shared memory."""
+    for value, buffer in zip(values, buffers, strict=True):
+        buffer[...] = value.astype(buffer.dtype)
     plgpu.commit_smem()
-    for stop, target in zip(stops, targets, strict=True):
-        plgpu.copy_smem_to_gmem(stop, target)
+    for buffer, target in zip(buffers, targets, strict=True):
+        plgpu.copy_smem_to_gmem(buffer, target)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
