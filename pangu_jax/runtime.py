@@ -14,7 +14,16 @@ from pangu_jax.planning import MEMORY_SHARE_VARIABLES, claim_gpu_memory
 
 GPU_MEMORY_SHARE = 0.95  # JAX's own three quarters would leave out the 13B model on a 16 GiB card
 CACHE_DIR, CACHE_THRESHOLD = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
-ASYNC_DISPATCH = "jax_cpu_enable_async_dispatch"
+
+
+@contextmanager
+def jax_option(name: str, value: object) -> Iterator[None]:
+    before = jax.config.values[name]
+    jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
 
 
 def use_compilation_cache() -> None:
@@ -41,14 +50,13 @@ def compilation_cache() -> Iterator[None]:
 def start_jax_for_inference() -> None:
     """JAX reads these settings once, as it finds its devices, so they need not stay set."""
     refuse_fork()
-    was_async, had_share = jax.config.read(ASYNC_DISPATCH), os.getenv(MEMORY_SHARE_VARIABLES[0])
+    had_share = os.getenv(MEMORY_SHARE_VARIABLES[0])
     try:
-        # Every step's result is needed at once, so on a CPU a hand-over to another thread only costs time.
-        jax.config.update(ASYNC_DISPATCH, False)
         claim_gpu_memory(GPU_MEMORY_SHARE)
-        jax.local_devices()
+        # Every step's result is needed at once, so on a CPU a hand-over to another thread only costs time.
+        with jax_option("jax_cpu_enable_async_dispatch", False):
+            jax.local_devices()
     finally:
-        jax.config.update(ASYNC_DISPATCH, was_async)
         if not had_share:
             os.environ.pop(MEMORY_SHARE_VARIABLES[0], None)
 

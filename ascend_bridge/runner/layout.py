@@ -56,9 +56,11 @@ class Layout:
         sizes = self.shard_shape(shape)
         return tuple(slice(i * size, (i + 1) * size) for i, size in zip(self.block(rank), sizes, strict=True))
 
+    @cache  # noqa: B019 (there are few layouts, and equal ones share an entry)
     def distinct_regions(self, shape: Shape) -> list[tuple[int, tuple[slice, ...]]]:
         """One rank for each shard, and where that shard goes."""
-        return _distinct_regions(self, shape)
+        first_holders = {self.block(rank): rank for rank in reversed(range(self.ranks))}
+        return [(rank, self.region(shape, rank)) for rank in sorted(first_holders.values())]
 
     def _splits(self) -> Shape:
         return tuple(1 if axis == WHOLE else self.mesh[-1 - axis] for axis in self.tensor_map)
@@ -67,9 +69,3 @@ class Layout:
         if self.shard_size == ALL_REPLICAS:
             return self.ranks // math.prod(self._splits())
         return self.shard_size or 1
-
-
-@cache
-def _distinct_regions(layout: Layout, shape: Shape) -> list[tuple[int, tuple[slice, ...]]]:
-    first_holders = {layout.block(rank): rank for rank in reversed(range(layout.ranks))}
-    return [(rank, layout.region(shape, rank)) for rank in sorted(first_holders.values())]

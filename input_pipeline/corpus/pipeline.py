@@ -4,7 +4,6 @@ Staged shards lie in `DIR/.unfinished/` until the report is written, and a resta
 """
 
 import contextlib
-import fcntl
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +27,7 @@ from input_pipeline.corpus.tally import Tally
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path, is_remote
 from input_pipeline.io.output import scratch_folder, write_whole
-from input_pipeline.io.storage import make_folder, sizes_in
+from input_pipeline.io.storage import make_folder, sizes_in, try_lock
 
 FORMAT = 1
 WORK = ".unfinished"
@@ -201,15 +200,11 @@ def _claimed(folder: epath.Path, settings: dict[str, Any]) -> Iterator[Path]:
     work = folder / WORK
     make_folder(work)
     with contextlib.ExitStack() as stack:
-        if not is_remote(folder):
-            try:
-                fcntl.flock(
-                    stack.enter_context(Path(work / "lock").open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB
-                )
-            except BlockingIOError:
-                raise UserError(f"{folder}: another run is writing here") from None
-            except OSError:  # no locks here, as in an object store; a second run would write the same shards
-                pass
+        with contextlib.suppress(OSError):  # without a lock, a second run would only write the same shards
+            if not is_remote(folder):
+                lock = stack.enter_context(Path(work / "lock").open("ab"))
+                if try_lock(lock) == "busy":
+                    raise UserError(f"{folder}: another run is writing here")
         spill = stack.enter_context(scratch_folder(work))
         if finished := sum(name.endswith(".passed") for name in sizes_in(work)):
             logger.info("going on from %d finished shards", finished)

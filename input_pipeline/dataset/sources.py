@@ -38,7 +38,7 @@ class NamedSource:
 
     @cached_property
     def prepared(self) -> Prepared | None:
-        if self.location == SYNTHETIC or self.location.startswith(tfds.PREFIX):
+        if not is_path(self.location):
             return None
         folder = as_path(self.location)
         is_ours = any(_exists(folder / name) for name in (MANIFEST, PREPARE_JOB))
@@ -153,19 +153,19 @@ def _versions(files: Sequence[TextFile]) -> list[tuple[str, int, str, int]]:
     return [file.version for file in files]
 
 
-def _is_path(name: str) -> bool:
+def is_path(name: str) -> bool:
     return name != SYNTHETIC and not name.startswith(tfds.PREFIX)
 
 
 def _locate(name: str, root: str | None) -> str:
-    if not _is_path(name):
+    if not is_path(name):
         return name
     path = as_path(name)
     return str(as_path(root) / path if root and not path.is_absolute() else path)
 
 
 def _is_there(name: str, root: str | None) -> bool:
-    if not _is_path(name):
+    if not is_path(name):
         return not {",", "="} & set(name)
     return _exists(as_path(_locate(name, root)))
 

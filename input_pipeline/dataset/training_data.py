@@ -57,10 +57,6 @@ class TrainingData:
     is_remote: bool
 
     @property
-    def train_tokens(self) -> int:
-        return sum(len(part.tokens) for part in self.parts)
-
-    @property
     def tokens_per_epoch(self) -> float:
         """Of a run that reads its most repeated source once."""
         return min(len(part.tokens) / part.share for part in self.parts)

@@ -1,4 +1,4 @@
-"""Cutting a stream into groups of about one size."""
+"""Cutting a stream into groups."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -15,5 +15,17 @@ def in_groups(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> It
         if size >= limit:
             yield group
             group, size = [], 0
+    if group:
+        yield group
+
+
+def split_before(items: Iterable[T], is_first: Callable[[T], bool]) -> Iterator[list[T]]:
+    """A new group begins at each item that `is_first`."""
+    group: list[T] = []
+    for item in items:
+        if is_first(item) and group:
+            yield group
+            group = []
+        group.append(item)
     if group:
         yield group

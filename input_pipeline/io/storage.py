@@ -1,11 +1,12 @@
 """What stored files need of a disk or an object store, beyond what `epath` offers."""
 
+import fcntl
 import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
 from etils import epath
 
@@ -28,6 +29,17 @@ def upload(file: Path, path: epath.Path) -> None:
 def make_folder(path: epath.Path) -> None:
     if not is_remote(path):  # object stores have no folders, and their clients would make a bucket
         path.mkdir(parents=True, exist_ok=True)
+
+
+def try_lock(file: IO[bytes]) -> Literal["taken", "busy", "unsupported"]:
+    """An exclusive lock, until the file is closed. Lustre has no locks when it is mounted `noflock`."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return "busy"
+    except OSError:
+        return "unsupported"
+    return "taken"
 
 
 def sizes_in(folder: epath.Path) -> dict[str, int]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from tqdm import tqdm
 
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.grouping import in_groups
 from pangu_jax.evaluation.item import Item, Outcome
 from pangu_jax.evaluation.majority import majority_answers, near_constant
 from pangu_jax.evaluation.metrics import PERPLEXITY, Estimate
@@ -60,7 +61,7 @@ def evaluate(model: "LanguageModel", task: Task, split: Split, options: Options)
     method = with_templates(task, options.prompts)[0].method
     samples: list[dict[str, Any]] = []
     with tqdm(total=len(split.items), desc=task.name, unit=" items", leave=False, disable=None) as progress:
-        for batch in _in_batches(prompts_for(model, task, split, options)):
+        for batch in in_groups(prompts_for(model, task, split, options), _token_count, BATCH_TOKENS):
             samples += map(_sample, batch, method.answer(model, batch, options.seed))
             progress.update(len(batch))
     return samples
@@ -110,16 +111,8 @@ def _with_fields_shuffled(items: Sequence[Item], seed: int) -> list[Item]:
     return [replace(item, fields=items[donor[n]].fields) for n, item in enumerate(items)]
 
 
-def _in_batches(prompts: Iterator[Prompt]) -> Iterator[Sequence[Prompt]]:
-    batch, tokens = [], 0
-    for prompt in prompts:
-        batch.append(prompt)
-        tokens += len(prompt.candidates) * (len(prompt.prefix.ids) + len(prompt.candidates[0].ids))
-        if tokens >= BATCH_TOKENS:
-            yield batch
-            batch, tokens = [], 0
-    if batch:
-        yield batch
+def _token_count(prompt: Prompt) -> int:
+    return len(prompt.candidates) * (len(prompt.prefix.ids) + len(prompt.candidates[0].ids))
 
 
 def _sample(prompt: Prompt, outcome: Outcome) -> dict[str, Any]:

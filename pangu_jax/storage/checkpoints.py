@@ -22,7 +22,7 @@ from etils import epath
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import is_remote
 from input_pipeline.io.object_store import client_for
-from input_pipeline.io.storage import make_folder, sizes_in
+from input_pipeline.io.storage import make_folder, sizes_in, try_lock
 from pangu_jax.storage.key_value_store import DamagedError, explaining, open_database, open_files
 from pangu_jax.storage.zarr_tensor import ZarrTensor
 
@@ -184,13 +184,8 @@ def _uncommit(commit_file: epath.Path) -> None:
         commit_file.unlink(missing_ok=True)
         return
     with Path(commit_file).open("r+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return
-        except OSError:  # this file system has no locks
-            pass
-        commit_file.unlink()
+        if try_lock(file) != "busy":
+            commit_file.unlink()
 
 
 def _remove(folder: epath.Path) -> None:

@@ -1,6 +1,6 @@
 """A model folder: `model.json`, the tokenizer, and safetensors under the checkpoint's names."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from etils import epath
 
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import PathLike, as_path, exists
+from input_pipeline.io.grouping import in_groups
 from input_pipeline.io.output import send_ahead, whole_folder
 from input_pipeline.io.tensor_file import TensorFile, write_safetensors
 from input_pipeline.io.tensors import require_shapes
@@ -75,10 +76,11 @@ def write_model(
     """Takes the tensors one at a time, and leaves nothing behind if it fails."""
     files: list[str] = []
     written: dict[str, Any] = {}
+    arrays = ((name, np.ascontiguousarray(values)) for name, values in weights)
     with whole_folder(as_path(out), MANIFEST) as draft:
-        for tensors in _in_files(weights):
+        for group in in_groups(arrays, lambda named: named[1].nbytes, FILE_BYTES):
             files.append(f"weights-{len(files):05d}.safetensors")
-            write_safetensors(draft / files[-1], tensors, {})
+            write_safetensors(draft / files[-1], dict(group), {})
             written |= TensorFile(epath.Path(draft, files[-1])).entries
             send_ahead(draft)
         if quantization is None:
@@ -103,14 +105,3 @@ def _open_folder(folder: epath.Path) -> StoredModel:
     weights = join_scales({name: x for file in files for name, x in file.tensors().items()})
     config = override(ModelConfig(), fields["model"], "model.")
     return StoredModel(config, tokenizer, fields["end_id"], fields["pad_id"], weights, fields["quantization"])
-
-
-def _in_files(weights: Iterable[tuple[str, Any]]) -> Iterator[dict[str, np.ndarray]]:
-    tensors: dict[str, np.ndarray] = {}
-    for name, values in weights:
-        tensors[name] = np.ascontiguousarray(values)
-        if sum(x.nbytes for x in tensors.values()) >= FILE_BYTES:
-            yield tensors
-            tensors = {}
-    if tensors:
-        yield tensors

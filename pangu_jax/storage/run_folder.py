@@ -1,6 +1,5 @@
 """A run folder: `run.json`, the tokenizer, checkpoints, `metrics.jsonl` and TensorBoard events."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from input_pipeline.dataset.rows import Reading
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import PathLike, as_path, is_remote
-from input_pipeline.io.storage import make_folder
+from input_pipeline.io.storage import make_folder, try_lock
 from input_pipeline.tokenizer.tokenizer import Tokenizer
 from pangu_jax.config import Config, ParallelConfig
 from pangu_jax.config.overrides import flatten, override
@@ -130,12 +129,8 @@ class RunFolder:
             self._lease.confirm()
 
     def _lock(self, stack: ExitStack) -> bool:
-        """False where the file system has no locks, as Lustre has none when it is mounted `noflock`."""
-        file = stack.enter_context(Path(self.path / ".lock").open("ab"))  # noqa: SIM115
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another process is training in {self.path}") from None
-        except OSError:
-            return False
-        return True
+        """False where the file system has no locks."""
+        outcome = try_lock(stack.enter_context(Path(self.path / ".lock").open("ab")))  # noqa: SIM115
+        if outcome == "busy":
+            raise UserError(f"another process is training in {self.path}")
+        return outcome == "taken"

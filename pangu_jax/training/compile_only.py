@@ -1,7 +1,5 @@
 """The real train step for any config and chip count, without the hardware. Nothing is allocated."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +8,7 @@ import jax.numpy as jnp
 from input_pipeline.dataset.rows import Rows
 from pangu_jax.config import Config
 from pangu_jax.planning import target_named, workload_of
+from pangu_jax.runtime import jax_option
 from pangu_jax.training.step import Trainer
 from partitioning.absent_chips import absent_mesh, compile_without_chips
 from partitioning.compiled import summary
@@ -26,20 +25,10 @@ class CompiledStep(NamedTuple):
 
 def compile_step(config: Config, plan: Plan, chip: str) -> CompiledStep:
     # JAX would pass a large schedule table as an argument, where a replay could not read it.
-    with _jax_option("jax_embedded_constants_max_bytes", 2**30):
+    with jax_option("jax_embedded_constants_max_bytes", 2**30):
         compiled = compile_without_chips(lower_step(config, plan, chip))
     module = Module.of(compiled)
     return CompiledStep(summary.memory_gib(compiled), summary.collectives(module), module, compiled)
-
-
-@contextmanager
-def _jax_option(name: str, value: Any) -> Iterator[None]:
-    before = jax.config.values[name]
-    jax.config.update(name, value)
-    try:
-        yield
-    finally:
-        jax.config.update(name, before)
 
 
 def lower_step(config: Config, plan: Plan, chip: str) -> Any:

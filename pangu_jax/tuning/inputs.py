@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from etils import epath
 
-from input_pipeline.dataset.sources import SYNTHETIC, NamedSource
+from input_pipeline.dataset.sources import NamedSource, is_path
 from input_pipeline.io.errors import UserError
 from input_pipeline.io.files import as_path, exists, identity
 from input_pipeline.readers.folders import DOCUMENT_SUFFIXES, find_files, format_suffix
 from input_pipeline.readers.pairs import holds_pairs
-from input_pipeline.readers.tfds import PREFIX
 from pangu_jax.evaluation.catalog import ADDED_TASKS, PAPER_TASKS
 from pangu_jax.evaluation.item import Item
 from pangu_jax.evaluation.splits import task_files, tuning_split
@@ -53,7 +52,7 @@ def _open(path: str, weight: float | None, may_be_text: bool) -> Input:
                 raise UserError(f"{problem}; add {tasks[0].task.example_files[0]}")
             logger.warning("%s", problem)
         return Input(path, weight, tasks, pair_files)
-    if may_be_text and (not _is_path(path) or NamedSource(path, path, None).prepared):
+    if may_be_text and (not is_path(path) or NamedSource(path, path, None).prepared):
         return Input(path, weight, [], [])
     files = find_files(path)
     return Input(path, weight, [], [] if may_be_text and not any(map(holds_pairs, files)) else files)
@@ -75,7 +74,7 @@ def _pairs_beside(tasks: Sequence[TaskItems], path: str) -> list[epath.Path]:
 
 def _parse(entry: str, flag: str) -> tuple[str, float | None]:
     path, equals, weight = entry.rpartition("=")
-    if not equals or "/" in weight or (_is_path(entry) and exists(as_path(entry))):
+    if not equals or "/" in weight or (is_path(entry) and exists(as_path(entry))):
         return entry, None
     try:
         if 0 < float(weight) < math.inf:
@@ -85,12 +84,8 @@ def _parse(entry: str, flag: str) -> tuple[str, float | None]:
     raise UserError(f"{flag}={entry} is no file or folder, and '{weight}' is not a weight above 0")
 
 
-def _is_path(entry: str) -> bool:
-    return entry != SYNTHETIC and not entry.startswith(PREFIX)
-
-
 def _tasks_at(path: str) -> list[TaskItems]:
-    if not _is_path(path):
+    if not is_path(path):
         return []
     if not exists(as_path(path)):
         raise UserError(f"{path}: no such file or folder")

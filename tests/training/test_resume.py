@@ -43,7 +43,7 @@ def test_stopping_at_and_between_passes_changes_nothing(train_on, tmp_path):
         "".join(f'{{"text": "第{n}篇：{"春夏秋冬"[n % 4] * 5}，天气{n * 7}度。"}}\n' for n in range(24))
     )
     config = run_config(data__sources=text, model__vocab_size=300)
-    tokens = recipe.open_data(config, None, True).train_tokens
+    tokens = sum(len(part.tokens) for part in recipe.open_data(config, None, True).parts)
     config = override(config, {"model.seq_len": -(-tokens // 20)})  # five batches of four rows a pass
     assert -(-tokens // config.model.seq_len) == 20
 

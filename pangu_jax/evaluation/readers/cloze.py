@@ -11,6 +11,7 @@ from typing import Any
 from etils import epath
 
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.grouping import split_before
 from pangu_jax.evaluation.item import Item
 from pangu_jax.evaluation.readers.records import (
     indexed_label,
@@ -122,17 +123,13 @@ def _missing_word(name: str, story: list[Columns], answers: list[str], part: str
 
 def _stories(path: epath.Path) -> Iterator[list[Columns]]:
     """Each begins at a line numbered 1."""
-    story: list[Columns] = []
-    for line in lines_of(path):
-        columns = _columns(line)
-        if len(columns) < 2:
+
+    def checked(line: str) -> Columns:
+        if len(columns := _columns(line)) < 2:
             raise UserError(f"{path}: a line has no ||| in it: {line:.40}")
-        if columns[0] == "1" and story:
-            yield story
-            story = []
-        story.append(columns)
-    if story:
-        yield story
+        return columns
+
+    return split_before(map(checked, lines_of(path)), lambda columns: columns[0] == "1")
 
 
 def _columns(line: str) -> Columns:

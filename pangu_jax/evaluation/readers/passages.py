@@ -7,6 +7,7 @@ from typing import Any
 from etils import epath
 
 from input_pipeline.io.errors import UserError
+from input_pipeline.io.grouping import split_before
 from input_pipeline.readers.documents import read_records
 from input_pipeline.readers.folders import format_suffix
 from pangu_jax.evaluation.item import Item
@@ -42,7 +43,8 @@ def lcsts(path: epath.Path) -> Iterable[Item]:
         if int(tags.get("human_label", MIN_RATING)) >= MIN_RATING:
             yield Item(name, {"passage": tags["short_text"]}, [tags["summary"]])
 
-    return items_of(path, _blocks(lines_of(path)), convert)
+    blocks = split_before(lines_of(path), lambda line: line.startswith("<doc "))
+    return items_of(path, map("\n".join, blocks), convert)
 
 
 def csl_titles(path: epath.Path) -> Iterable[Item]:
@@ -78,14 +80,3 @@ def _aligned(chinese: epath.Path) -> Iterable[tuple[str, str]]:
     if len(sources) != len(targets):
         raise UserError(f"{chinese} has {len(targets):,} sentences, but {english} has {len(sources):,}")
     return zip(sources, targets, strict=True)
-
-
-def _blocks(lines: Iterable[str]) -> Iterator[str]:
-    block: list[str] = []
-    for line in lines:
-        if line.startswith("<doc ") and block:
-            yield "\n".join(block)
-            block = []
-        block.append(line)
-    if block:
-        yield "\n".join(block)
