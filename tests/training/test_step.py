@@ -27,13 +27,26 @@ def test_updates_are_clipped_and_decay_matrices_alone(optimizer):
         model__num_layers=2, optimizer__name=optimizer, optimizer__clip_norm=0.1, optimizer__weight_decay=0.5
     )
     trainer, rate = trainer_for(config), 0.01
-    gradients_at = jax.jit(trainer.gradients)
+    gradients_at, used = jax.jit(trainer.gradients), []
+
+    # Adam magnifies the rounding error in a gradient that is really 0, as the first position's query has.
+    # Another program rounds otherwise, so the expected update is worked out from the step's own gradients.
+    def recording(*arguments):
+        loss, gradients = gradients_at(*arguments)
+        jax.debug.callback(lambda tree: used.append(jax.tree.map(np.array, tree)), gradients)
+        return loss, gradients
+
+    trainer.gradients = recording
     weights = reference.random_weights(config.model)
     state = trainer.initial_state(placed(trainer, weights))
     first, second = (dict.fromkeys(weights, 0.0) for _ in range(2))
     for step in (1, 2, 3):
         rows = packed_rows(config.model, 8, seed=step)
-        gradients = gathered(trainer, gradients_at(state.weights, rows, step, 1.0)[1])
+        before, expected = state, gathered(trainer, gradients_at(state.weights, rows, step, 1.0)[1])
+        state, metrics = trainer.step(state, rows, step, rate)
+        jax.effects_barrier()
+        gradients = gathered(trainer, jax.device_put(used.pop()))
+        assert_tensors_agree(gradients, expected, 1e-5)
         norm = math.sqrt(sum(np.square(g, dtype=np.float64).sum() for g in gradients.values()))
         for name, weight in weights.items():
             g = gradients[name] * 0.1 / norm
@@ -44,8 +57,6 @@ def test_updates_are_clipped_and_decay_matrices_alone(optimizer):
             else:
                 direction = adam * (3 if optimizer == "muon" and name.endswith("embedding") else 1)
             weights[name] = weight - rate * (direction + 0.5 * weight * (weight.ndim == 2))
-        before = state
-        state, metrics = trainer.step(state, rows, step, rate)
         assert before.weights["shared"]["word_embedding"].is_deleted()  # donated
         assert float(metrics.grad_norm) == pytest.approx(norm, rel=1e-5) and norm > 0.1
     # Where a singular value is 0, the rounds magnify float32's rounding 3.4445⁵ = 485 times.
