@@ -116,6 +116,7 @@ def program_of(config: Config, hardware: Hardware, target: Target | None = None)
         stores_mask=kernels.attention_name != "Hopper flash",
         most_unrolled_layers=target.most_unrolled_layers,
         reduces_in_16_bits=activation_dtype(dtype) == "bfloat16",
+        in_float8=dtype == "float8",
         logit_rows=kernels.logit_rows,
     )
     if hardware.name in CHIPS and CHIPS[hardware.name].platform == "ascend":

@@ -82,8 +82,8 @@ def _bucket_bytes(program: Program, plan: Plan) -> float:
         return 0
     layers, matrices = program.work.num_layers, program.weights(plan).matrices
     bucket = min(layers, bucket_size(program.sharded_weights(plan).layer))
-    in_flight = min(layers, 2 * bucket) * (program.dtype_bytes + program.reduced_bytes(plan))
-    return matrices * max(in_flight, (plan.recompute == "none") * layers * program.dtype_bytes)
+    in_flight = min(layers, 2 * bucket) * (program.matrix_bytes + program.reduced_bytes(plan))
+    return matrices * max(in_flight, (plan.recompute == "none") * layers * program.matrix_bytes)
 
 
 def _layer_scratch(program: Program, plan: Plan) -> float:

@@ -31,6 +31,7 @@ class Software:
     stores_float32: bool = False  # the inputs of norms, without remat
     gradient_bytes: int = FLOAT32
     reduces_in_16_bits: bool = False  # over `data`, where the plan allows it
+    in_float8: bool = False  # the layers' matrices and their products
     logit_rows: int | None = None  # tokens whose logits exist at one time; unset: a microbatch's
     axis_order: tuple[str, ...] = MESH_AXES  # the last lies on neighbouring chips
     needs_full_pipeline: bool = False  # a microbatch for each stage
@@ -90,13 +91,18 @@ class Program:
         return self._count(plan.tensor, shards=plan.data if plan.optimizer_shard else 1)
 
     def gathered_bytes(self, plan: Plan) -> int:
-        return FLOAT32 if self.software.casts_at_use and not plan.is_sharded else self.dtype_bytes
+        return FLOAT32 if self.software.casts_at_use and not plan.is_sharded else self.matrix_bytes
 
     def gathers_layer_by_layer(self, plan: Plan) -> bool:
         return plan.gathers_layer_by_layer and not self.software.gathers_once
 
     def is_unrolled(self, plan: Plan) -> bool:
         return plan.unrolls(self.work.num_layers, self.software.most_unrolled_layers)
+
+    @property
+    def matrix_bytes(self) -> int:
+        """Of a layer's weight, as it is gathered and used."""
+        return 1 if self.software.in_float8 else self.dtype_bytes
 
     def lanes(self, plan: Plan) -> int:
         return plan.lanes(self.work.batch_size) if self.is_unrolled(plan) else 1

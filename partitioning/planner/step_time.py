@@ -7,6 +7,7 @@ from partitioning.planner import muon
 from partitioning.planner.hardware import Hardware
 from partitioning.planner.links import links_of
 from partitioning.planner.program import FLOAT32, Program
+from partitioning.planner.roofline import Rates
 from partitioning.planner.ticks import ticks_of
 from partitioning.rules import DATA, STAGE, TENSOR
 
@@ -19,6 +20,7 @@ SCORE_PASSES = 6.5  # product, softmax, dropout with its mask, product
 BACKWARD_PASSES = 1.5  # for each of those: it reads a value and a gradient, and writes a gradient
 # Bytes moved for each logit, for each entry of the word embedding a microbatch, and for each weight a step.
 LOGIT_BYTES, TABLE_BYTES, UPDATE_BYTES = 20, 30, 40
+FLOAT8_BYTES = 3.7, 0.7  # moved in a pass to scale, cast and transpose an activation, and a weight
 MATRICES = 6  # in a layer; each is gathered or reduced as a message of its own
 
 
@@ -104,6 +106,9 @@ class Costs:
         matmul_flops = (work.layer_flops - program.attention_flops) * self.tokens / plan.tensor
         matmul_numbers = program.lanes(plan) * self.weights.layer + self.tokens * self.weights.widths
         matmuls = matmul_flops / self.flop_rate + matmul_numbers / self.number_rate
+        if software.in_float8:
+            cast = FLOAT8_BYTES[0] * self.tokens * self.weights.widths + FLOAT8_BYTES[1] * self.weights.layer
+            matmuls = matmuls / Rates.float8_speedup + cast / self.byte_rate
         numbers = RESIDUAL_PASSES * program.residual_width(plan) + FFN_PASSES * work.ffn_size / plan.tensor
         elementwise = self.tokens * numbers / self.number_rate + LAYER_START_SECONDS
         attention, attention_backward = self._attention()
