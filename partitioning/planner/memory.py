@@ -61,7 +61,12 @@ def stored_bytes(program: Program, plan: Plan) -> float:
     work, software = program.work, program.software
     residual = program.residual_width(plan)
     if plan.recompute == "full":
-        return program.dtype_bytes * residual
+        # Compiled with prefetching, each layer holds a second array of that size.
+        return (
+            program.dtype_bytes
+            * residual
+            * (1 + (program.is_unrolled(plan) and program.gathers_layer_by_layer(plan)))
+        )
     heads, ffn = work.hidden_size / plan.tensor, work.ffn_size / plan.tensor
     numbers = 2 * residual + 4 * heads + ffn  # the input, Q, K, V, attention, its projection, the FFN's up
     if not software.minimal_remat or (software.stores_float32 and plan.recompute == "none"):

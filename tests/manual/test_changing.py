@@ -11,8 +11,9 @@ import pytest
 
 from pangu_jax.cli import PACKAGES
 from tests.commands import ROOT, environment
+from tests.ports.checkpoints import needs_torch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, *needs_torch]  # for Megatron's files
 
 PAGE = (ROOT / "docs/changing.md").read_text("utf-8")
 SMALL = "--config.model.hidden_size=32 --config.model.ffn_size=64 --config.model.seq_len=16"

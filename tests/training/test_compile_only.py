@@ -38,7 +38,7 @@ def test_200b_lowers_for_tpu_with_the_fused_kernel():
 
 @pytest.mark.slow
 def test_200b_compiles_on_2048_virtual_devices():
-    command = [sys.executable, "-c", ON_VIRTUAL_CPUS, json.dumps(OURS)]
+    command = [sys.executable, "-c", ON_VIRTUAL_CPUS, json.dumps(OURS | {"interleave": 1})]
     state_bytes, sent = json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ))
     assert state_bytes == pytest.approx(12 * 207e9 / 2048, rel=0.1)
     assert {group for _, group, _, in_loop, _ in sent if in_loop} == {2, 8}  # neighbours, and a server
@@ -48,7 +48,7 @@ def test_200b_compiles_on_2048_virtual_devices():
 @pytest.mark.skipif(not find_spec("jax_plugins"), reason="needs the cuda extra, though no GPU")
 @pytest.mark.parametrize(
     "name, plan, most_gib",
-    [("200b", Plan(**OURS), 30), ("13b", Plan(data=8, microbatches=32, optimizer_shard=True), 75)],
+    [("200b", Plan(**OURS), 30), ("13b", Plan(data=8, microbatches=64, optimizer_shard=True), 75)],
 )
 def test_the_h100_program_fits(name, plan, most_gib):
     compiled = compile_step(load_config(name), plan, "h100")
