@@ -14,6 +14,8 @@ SMALL_COLLECTIVES = 8  # a step, over `data`: biases and norms, the count of tok
 class ExecutorCosts(Costs):
     def send_seconds(self) -> float:
         """A send runs beside the other direction's pass, except while the pipeline fills and drains."""
+        if not self.program.is_unrolled(self.plan):  # no replay has shown that it overlaps a loop
+            return super().send_seconds()
         plan, send = self.plan, self.links[STAGE].send(self.residual_bytes / self.plan.tensor)
         one_way = min(1.0, 2 * plan.pipeline / (plan.microbatches + plan.pipeline))
         both_ways = sum(max(0.0, send - seconds) for seconds in self.chunk_seconds()[:2])

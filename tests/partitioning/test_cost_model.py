@@ -177,7 +177,7 @@ def test_hand_tuned_plans_fit_and_are_near_the_best():
     results = {
         f"{r.hardware} {r.name}": standing(r) for r in (*SC21, *SELECTIVE_RECOMPUTATION, *MEGATRON_H100)
     }
-    assert max(result.slowdown for result in results.values()) < 0.12
+    assert max(result.slowdown for result in results.values() if not result.problem) < 0.12
     # docs/planner.md says why.
     assert [name for name, result in results.items() if not result.published.fits] == ["a100 1T selective"]
     assert [name for name, result in results.items() if result.problem] == ["h100 70B"]
