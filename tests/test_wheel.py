@@ -48,6 +48,6 @@ def test_once_installed_it_trains_in_any_folder(wheel, tmp_path):
     subprocess.run([site / "bin/pangu", "--config=tiny", "--stop_at=2"], check=True, **options)
     assert str(site / "pangu_jax/configs/sample.txt") in (tmp_path / "runs/tiny/run.json").read_text("utf-8")
 
-    ask = "from pangu_jax.errors import require_extra; require_extra('serve', 'absent')"
+    ask = "from input_pipeline.io.extras import require_extra; require_extra('serve', 'absent')"
     message = subprocess.run([sys.executable, "-c", ask], capture_output=True, **options).stderr
     assert f'pip install "pangu-jax[serve] @ {wheel.as_uri()}"' in message

@@ -95,7 +95,9 @@ def _layer_scratch(program: Program, plan: Plan) -> float:
     """Of the backward pass. The counts of buffers are read from programs compiled for H100."""
     work, dtype_bytes = program.work, program.dtype_bytes
     # In a loop, a layer's matrices are copied out of the stack, and so are their gradients.
-    matrices = 0 if program.is_unrolled(plan) else (dtype_bytes + FLOAT32) * program.weights(plan).layer
+    is_single = program.software.overlap == "executor" and work.num_layers == plan.pipeline * plan.interleave
+    loops = not (program.is_unrolled(plan) or is_single)
+    matrices = loops * (dtype_bytes + FLOAT32) * program.weights(plan).layer
     numbers = 10 * work.hidden_size + 3 * work.ffn_size / plan.tensor + work.seq_len
     scores = SCORE_BYTES[program.software.attention] * program.scores_per_token(plan)
     return matrices + program.microbatch_tokens(plan) * (dtype_bytes * numbers + scores)
