@@ -95,9 +95,7 @@ def _layer_scratch(program: Program, plan: Plan) -> float:
     """Of the backward pass. The counts of buffers are read from programs compiled for H100."""
     work, dtype_bytes = program.work, program.dtype_bytes
     # In a loop, a layer's matrices are copied out of the stack, and so are their gradients.
-    is_single = program.software.overlap == "executor" and work.num_layers == plan.pipeline * plan.interleave
-    loops = not (program.is_unrolled(plan) or is_single)
-    matrices = loops * (dtype_bytes + FLOAT32) * program.weights(plan).layer
+    matrices = 0 if program.is_unrolled(plan) else (dtype_bytes + FLOAT32) * program.weights(plan).layer
     numbers = 10 * work.hidden_size + 3 * work.ffn_size / plan.tensor + work.seq_len
     scores = SCORE_BYTES[program.software.attention] * program.scores_per_token(plan)
     return matrices + program.microbatch_tokens(plan) * (dtype_bytes * numbers + scores)
@@ -107,4 +105,7 @@ def _loss_scratch(program: Program, plan: Plan) -> float:
     tokens, table = program.microbatch_tokens(plan), program.weights(plan).table
     hidden, dtype_bytes = program.work.hidden_size, program.dtype_bytes
     logits = min(tokens, program.software.logit_rows or tokens) * table / hidden
-    return (FLOAT32 + dtype_bytes) * (table + logits) + 3 * dtype_bytes * tokens * hidden
+    # The table is copied only to be cast. With one block, its gradient is made after the logits are freed.
+    is_one_block = tokens <= (program.software.logit_rows or 0)
+    table_bytes = (dtype_bytes < FLOAT32) * dtype_bytes + (not is_one_block) * FLOAT32
+    return table_bytes * table + (FLOAT32 + dtype_bytes) * logits + 3 * dtype_bytes * tokens * hidden
