@@ -22,14 +22,15 @@ def overlap_options(platform: str, generation: int) -> dict[str, Any]:
         return TPU if platform == "tpu" and generation <= NEWEST_TPU else {}
     options: dict[str, Any] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
-        # So that a small collective can start during a large one. Their stream keeps them in one order.
-        "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
         # Whatever `overlapped` sends at once should travel as one message.
         "xla_gpu_all_gather_combine_threshold_bytes": 2**33,
         "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**33,
         # The scheduler counts what a loop carries twice, and overlaps nothing once it thinks memory is short.
         "xla_gpu_memory_limit_slop_factor": 250,
     }
-    if jax.__version_info__ >= (0, 12, 2):  # a stream for NVLink, so that nothing there queues behind a send
+    if (0, 12, 2) <= jax.__version_info__ < (0, 13):  # these are new, and XLA refuses a name that it lacks
+        # A stream for NVLink, so that nothing there queues behind a send.
         options["xla_gpu_collective_domain_assignment"] = "scale_up_fabric"
+        # So that a small collective can start during a large one. Their stream keeps them in one order.
+        options["xla_gpu_experimental_parallel_collective_overlap_limit"] = 2
     return options

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.special
 
+from pangu_jax.kernels.choice import CUBLAS_ALONE
 from pangu_jax.kernels.cpu.flash_attention import attend as flash_attention
 from pangu_jax.kernels.interface import Kernels
 from pangu_jax.kernels.tpu.splash_attention import attend as splash_attention
@@ -18,6 +19,7 @@ from pangu_jax.kernels.xla.blocked_attention import blocked_attention
 from pangu_jax.model.dropout import Dropout, Site, row_keys
 from pangu_jax.model.loss import cross_entropy
 from pangu_jax.model.network import PanGu
+from partitioning.compiler_options import overlap_options
 from tests.models import SMALL
 
 
@@ -68,6 +70,13 @@ def test_blocked_attention_drops_the_same_weights_as_the_definition():
     actual = out_and_gradients(partial(blocked_attention, block=16), *arrays, dropout=dropout)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
     assert np.abs(expected - out_and_gradients(plain_attention, *arrays)).max() > 0.1
+
+
+def test_this_jax_knows_every_option_that_a_gpu_step_sets():
+    options = overlap_options("gpu", 9) | CUBLAS_ALONE
+    assert jax.jit(jnp.negative, compiler_options=options)(1) == -1
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_no_such_option"):
+        jax.jit(jnp.negative, compiler_options={"xla_gpu_no_such_option": True})(1)
 
 
 def test_dropout_masks_are_fair_independent_and_repeatable():
