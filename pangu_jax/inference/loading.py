@@ -25,7 +25,9 @@ Reader = Callable[[int, int], np.ndarray]
 
 def load_weights(stored: StoredModel, mesh: Any, kind: type[Matrix]) -> Weights:
     """The model's tree. What is multiplied by is a `Matrix` in its stored type, and the rest is float32."""
-    plan, fast_dtype = Plan(tensor=mesh.size), Target.of(mesh.devices.flat[0]).fastest_dtype
+    plan, target = Plan(tensor=mesh.size), Target.of(mesh.devices.flat[0])
+    # A model gives the same answers on every CPU, whether or not it has bfloat16.
+    fast_dtype = "float32" if target.platform == "cpu" else target.fastest_dtype
 
     def load(path: tuple[Any, ...], spec: WeightSpec) -> Any:
         names = stored_names(path, stored.config.num_layers)

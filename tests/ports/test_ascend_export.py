@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -166,7 +167,7 @@ def test_launch_asks_for_the_hosts_place_in_a_cluster(export):
     def launch(**variables):
         result = subprocess.run(
             [export / "launch.sh"],
-            env={"PATH": os.environ["PATH"]} | variables,
+            env={"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])} | variables,
             capture_output=True,
             text=True,
         )
