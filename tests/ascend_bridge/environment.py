@@ -66,11 +66,16 @@ def launch(export, *arguments):
     return run(export / "launch.sh", "--device=CPU", *arguments, **_master())
 
 
-@contextmanager
 def launched(export, *command):
-    """`launch.sh`, or a command, in a process group of its own. What is left of it at the end is killed."""
+    """`launch.sh`, or a command, in a process group of its own."""
     command, options = [*(command or [export / "launch.sh"]), "--device=CPU"], _options(export, **_master())
-    with subprocess.Popen(command, stderr=subprocess.STDOUT, start_new_session=True, **options) as process:
+    return started(command, stderr=subprocess.STDOUT, start_new_session=True, **options)
+
+
+@contextmanager
+def started(command, **options):
+    """A process. What is left of it and its children at the end is killed."""
+    with subprocess.Popen(command, **options) as process:
         try:
             yield process
         finally:

@@ -4,14 +4,13 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 
 from ascend_bridge import export
-from tests.ascend_bridge.environment import alive, signal_each
+from tests.ascend_bridge.environment import alive, started
 from tests.ascend_bridge.runs import plan_of
 
 # Each job waits for the stop request. The self-check then ends; training goes on saving for good.
@@ -25,7 +24,6 @@ time.sleep(3600 if job == "train" else 0)
 """
 
 
-@contextmanager
 def second_host(folder):
     export.write_plan(folder, plan_of(data=2))
     export.write_runner(folder, borrowed=[])
@@ -33,15 +31,7 @@ def second_host(folder):
     (folder / "msrun").chmod(0o755)
     path = os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
     variables = {"PATH": path, "CHIPS_PER_HOST": "1", "MASTER_ADDR": "127.0.0.1", "NODE_RANK": "1"}
-    with subprocess.Popen(
-        [folder / "launch.sh"], env=variables, stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            yield process
-        finally:
-            if process.poll() is None:
-                launcher = psutil.Process(process.pid)
-                signal_each([launcher, *launcher.children(recursive=True)], signal.SIGKILL)
+    return started([folder / "launch.sh"], env=variables, stdout=subprocess.PIPE, text=True)
 
 
 def test_a_stop_during_the_self_check_reaches_training_and_a_second_ctrl_c_does_not_wait(tmp_path):
